@@ -1,0 +1,118 @@
+"""Rewrites the tables in the README and docs from the files in bench/results."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fastheads.bench.report import hardware, number, ratio
+
+ROOT = Path(__file__).resolve().parents[1]
+Json = dict[str, Any]
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _ratio_of(case: Json, name: str) -> str:
+    return next((number(ratio(case, row)) + "x" for row in case["rows"] if row["name"] == name), "")
+
+
+def _fastest_peer(case: Json) -> str:
+    row = min((row for row in case["rows"] if row["role"] == "peer"), key=lambda row: row["ms"])
+    return f"{number(ratio(case, row))}x {row['name']}"
+
+
+def headline(results: Json) -> str:
+    def cells(case: Json) -> list[str]:
+        usual = _ratio_of(case, "torchvision") or _ratio_of(case, "eager PyTorch")
+        return [number(case["rows"][0]["ms"]), usual, _fastest_peer(case)]
+
+    cases = results["cases"]
+    columns = ["vs torchvision or eager", "vs fastest peer"]
+    return markdown(
+        ["Op", "Shape", "Forward ms", *columns, "With backward, ms", *columns],
+        (
+            [f"`{forward['op']}`", forward["shape"], *cells(forward), *cells(both)]
+            for forward, both in zip(cases[::2], cases[1::2], strict=True)
+        ),
+    )
+
+
+def details(results: Json) -> str:
+    def cells(case: Json, name: str) -> list[str]:
+        for row in case["rows"]:
+            if row["name"] == name:
+                memory = "" if row["workspace_mb"] is None else f"{row['workspace_mb']:,.1f}"
+                return [number(row["ms"]), number(ratio(case, row)) + "x", memory]
+        return ["", "", ""]
+
+    parts = [f"{hardware(results)}. Features: {results['features']}."]
+    header = ["", "Forward ms", "Ratio", "MB", "With backward, ms", "Ratio", "MB"]
+    for forward, both in zip(results["cases"][::2], results["cases"][1::2], strict=True):
+        rows = [
+            [
+                row["name"] + " (floor)" * (row["role"] == "floor"),
+                *cells(forward, row["name"]),
+                *cells(both, row["name"]),
+            ]
+            for row in forward["rows"]
+        ]
+        parts += [f"### {forward['op']}, {forward['shape']}", markdown(header, rows)]
+    return "\n\n".join(parts)
+
+
+def gpu_table(report: Json) -> str:
+    names = [
+        "torchvision",
+        "torch.compile",
+        "fastheads, cuda",
+        "fastheads, triton",
+        "fastheads, deterministic",
+    ]
+    parts = [", ".join(f"{stage['name']}: {stage['status']}" for stage in report["stages"]) + "."]
+    for results in report["benchmarks"]:
+        rows = (
+            [
+                f"`{case['op']}`",
+                case["shape"],
+                case["mode"],
+                number(case["rows"][0]["ms"]),
+                _fastest_peer(case),
+                *(_ratio_of(case, name) for name in names),
+            ]
+            for case in results["cases"]
+        )
+        parts += [
+            hardware(results) + ".",
+            markdown(["Op", "Shape", "Pass", "ms", "Fastest peer", *names], rows),
+        ]
+    return "\n\n".join(parts)
+
+
+def tables() -> dict[str, str]:
+    results = {
+        path.stem: json.loads(path.read_text()) for path in (ROOT / "bench/results").glob("*.json")
+    }
+    gpu = results.get("gpu-check", {"rehearsal": True})
+    return {
+        "headline": headline(results["cpu"]),
+        "cpu": details(results["cpu"]),
+        "gpu": "There are none: no kernel has been run or timed on a GPU."
+        if gpu["rehearsal"]
+        else gpu_table(gpu),
+    }
+
+
+def rewritten(text: str) -> str:
+    """Tables stand between `<!-- table NAME -->` and `<!-- end -->`."""
+    made = tables()
+    pattern = re.compile(r"(<!-- table (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    return pattern.sub(lambda match: f"{match[1]}{made[match[2]]}\n{match[3]}", text)
+
+
+if __name__ == "__main__":
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        page.write_text(rewritten(page.read_text()))

@@ -1,0 +1,73 @@
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/casters.h"
+#include "cpu/kernels.h"
+
+namespace fastheads::cpu {
+namespace {
+
+// Best first.
+std::vector<std::pair<const char*, const Kernels*>> supported_instruction_sets() {
+  std::vector<std::pair<const char*, const Kernels*>> sets;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
+    sets.emplace_back("avx512", &avx512::kKernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    sets.emplace_back("avx2", &avx2::kKernels);
+  }
+#endif
+  sets.emplace_back("baseline", &baseline::kKernels);
+  return sets;
+}
+
+// Runs a kernel without the GIL. `allocate(bytes)` returns a tensor, kept until the kernel is done.
+template <typename Body>
+void run(int threads, const py::function& allocate, Body&& body) {
+  py::list scratch;
+  Context context(threads, [&](Index bytes) {
+    py::gil_scoped_acquire gil;
+    const py::object block = allocate(bytes);
+    scratch.append(block);
+    return PyLong_AsVoidPtr(block.attr(torch_names().data_ptr)().ptr());
+  });
+  py::gil_scoped_release no_gil;
+  body(context);
+}
+
+template <typename Call>
+void bind(py::module_& module, const std::string& name, Family<Call> family) {
+  module.def((name + "_forward").c_str(), [family](const Call& call, const Tensors& outputs,
+                                                   int threads, const py::function& allocate) {
+    run(threads, allocate, [&](Context& context) { family.forward(call, outputs, context); });
+  });
+  module.def((name + "_backward").c_str(),
+             [family](const Call& call, const Tensors& grad_outputs, const Call& grads, int threads,
+                      const py::function& allocate) {
+               run(threads, allocate,
+                   [&](Context& context) { family.backward(call, grad_outputs, grads, context); });
+             });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  torch_names();
+  py::dict instruction_sets;
+  for (const auto& [name, kernels] : supported_instruction_sets()) {
+    py::module_ submodule = module.def_submodule(name);
+    bind(submodule, "deform", kernels->deform);
+    bind(submodule, "roi", kernels->roi);
+    bind(submodule, "gated_pointwise", kernels->gated_pointwise);
+    instruction_sets[name] = submodule;
+  }
+  module.attr("instruction_sets") = instruction_sets;
+  module.def("advise_huge_pages", [](std::uintptr_t address, Index bytes) {
+    advise_huge_pages(reinterpret_cast<void*>(address), bytes);
+  });
+}
+
+}  // namespace fastheads::cpu

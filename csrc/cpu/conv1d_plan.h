@@ -1,0 +1,133 @@
+// A 1-D convolution as few matrix products as it can be. The outputs are cut into tiles. For each
+// tile, product q multiplies a mix of inputs by a mix of the weight's taps and adds into a slot,
+// and each output is a mix of the slots. The plain convolution is the case where nothing is mixed.
+#pragma once
+
+#include <vector>
+
+#include "cpu/context.h"
+#include "cpu/matrix.h"
+
+namespace fastheads::cpu::FH_ISA {
+
+// A sparse matrix that combines rows of channels.
+template <typename T>
+class Mixer {
+ public:
+  explicit Mixer(Index rows = 0) : rows_(rows) {}
+
+  void add(Index row, Index source, double weight) {
+    if (weight != 0) rows_[row].push_back({source, T(weight)});
+  }
+
+  Mixer transposed(Index sources) const {
+    Mixer result(sources);
+    for (Index row = 0; row < Index(rows_.size()); ++row) {
+      for (const Term& term : rows_[row]) result.add(term.source, row, term.weight);
+    }
+    return result;
+  }
+
+  void apply(Index channels, Matrix<T> source, Matrix<T> target) const {
+    for_packs<T, 8>(0, channels, [&](auto zero, Index c) FH_INLINE_LAMBDA {
+      for (Index row = 0; row < Index(rows_.size()); ++row) {
+        auto sum = zero;
+        for (const Term& term : rows_[row]) sum.add(term.weight, source.at(term.source) + c);
+        sum.write(target.at(row) + c);
+      }
+    });
+  }
+
+ private:
+  struct Term {
+    Index source;
+    T weight;
+  };
+  std::vector<std::vector<Term>> rows_;
+};
+
+template <typename T>
+class Conv1dPlan {
+ public:
+  Index tiles, products;
+  std::vector<Range> slots;  // each slot's products
+  Mixer<T> inputs;           // rows (tile, product) from the inputs
+  Mixer<T> taps;             // rows (product) from the taps
+  Mixer<T> outputs;          // the outputs from rows (tile, slot)
+
+  Conv1dPlan(Index length, Index out_length, Index kernel, Index stride, Index padding)
+      : length_(length), out_length_(out_length), stride_(stride), padding_(padding) {
+    const bool toom_cook = kernel == 5 && stride == 2 &&
+                           ceil_div(out_length, kToomOutputs) * kToomProducts < out_length * kernel;
+    tile_outputs_ = toom_cook ? kToomOutputs : 1;
+    tiles = ceil_div(out_length, tile_outputs_);
+    products = toom_cook ? kToomProducts : kernel;
+    inputs = Mixer<T>(tiles * products);
+    taps = Mixer<T>(products);
+    outputs = Mixer<T>(out_length);
+    toom_cook ? plan_toom_cook() : plan_plain();
+  }
+
+  Index slot_count() const { return Index(slots.size()); }
+
+ private:
+  static constexpr Index kToomOutputs = 5, kToomProducts = 13;
+
+  // `offset` counts from the first input of each tile. Padding is left out.
+  void add_input(Index product, Index offset, double weight) {
+    for (Index tile = 0; tile < tiles; ++tile) {
+      const Index input = tile * tile_outputs_ * stride_ - padding_ + offset;
+      if (input >= 0 && input < length_) inputs.add(tile * products + product, input, weight);
+    }
+  }
+
+  void plan_plain() {
+    slots = {{0, products}};
+    for (Index tap = 0; tap < products; ++tap) add_input(tap, tap, 1), taps.add(tap, tap, 1);
+    for (Index output = 0; output < out_length_; ++output) outputs.add(output, output, 1);
+  }
+
+  // Kernel 5 with stride 2 is 3 taps on the even inputs plus 2 on the odd ones. Toom-Cook gives
+  // five outputs of those from 7 and 6 products, where the plain form takes 25. The two evaluate at
+  // the same points, so they share slots; the last slot is the point at infinity.
+  void plan_toom_cook() {
+    static constexpr double kPoints[] = {0, 1, -1, 2, -2, 0.5};
+    constexpr int kInfinity = 6;
+    Index product = 0;
+    for (int slot = 0; slot <= kInfinity; ++slot) {
+      const Index first = product;
+      for (int parity : {0, 1}) {
+        const int tap_count = 3 - parity, point_count = kInfinity - parity;
+        if (slot >= point_count && slot != kInfinity) continue;
+        double polynomial[kInfinity + 1] = {1}, at_point = 1;  // zero at every other point
+        for (int other = 0; other < point_count; ++other) {
+          if (other == slot) continue;
+          for (int i = kInfinity; i >= 0; --i) {
+            polynomial[i] = (i ? polynomial[i - 1] : 0) - kPoints[other] * polynomial[i];
+          }
+          if (slot != kInfinity) at_point *= kPoints[slot] - kPoints[other];
+        }
+        for (int i = 0; i <= kInfinity; ++i) add_input(product, 2 * i + parity, polynomial[i]);
+        for (int tap = 0; tap < tap_count; ++tap) {
+          taps.add(product, 2 * tap + parity,
+                   slot == kInfinity ? tap == tap_count - 1 : power(kPoints[slot], tap) / at_point);
+        }
+        ++product;
+      }
+      slots.push_back({first, product});
+      for (Index output = 0; output < out_length_; ++output) {
+        const int i = int(output % kToomOutputs);
+        outputs.add(output, output / kToomOutputs * (kInfinity + 1) + slot,
+                    slot == kInfinity ? i == kToomOutputs - 1 : power(kPoints[slot], i));
+      }
+    }
+  }
+
+  static double power(double base, int exponent) {
+    return exponent ? base * power(base, exponent - 1) : 1;
+  }
+
+  Index length_, out_length_, stride_, padding_, tile_outputs_;
+};
+
+}  // namespace fastheads::cpu::FH_ISA

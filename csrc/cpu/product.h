@@ -1,0 +1,82 @@
+// The matrix product inside the fused kernels. It multiplies tiles where the sampling code left
+// them, in cache and already in panels, and sums in an order that no thread count changes.
+#pragma once
+
+#include "cpu/matrix.h"
+
+namespace fastheads::cpu::FH_ISA {
+
+// 6 rows of 2 vectors: 12 accumulators, 2 loads and a broadcast fill AVX2's 16 registers.
+constexpr int kProductRows = 6;
+template <typename T>
+constexpr Index kPanel = 2 * kLanes<T>;
+
+// A matrix cut into panels of kPanel columns. The last panel is padded to the full width.
+template <typename T>
+struct Panels {
+  T* data;
+  Index row_stride, panel_stride;
+
+  // Each panel stored whole, one after another: the fastest layout for the right operand.
+  static Panels packed(T* data, Index rows) { return {data, kPanel<T>, rows * kPanel<T>}; }
+  static Panels row_major(T* data, Index row_stride) { return {data, row_stride, kPanel<T>}; }
+
+  // `column` is a multiple of kPanel.
+  FH_INLINE Panels from(Index row, Index column = 0) const {
+    return {data + row * row_stride + column / kPanel<T> * panel_stride, row_stride, panel_stride};
+  }
+  FH_INLINE Matrix<T> panel(Index column) const { return {from(0, column).data, row_stride}; }
+};
+
+template <typename T>
+void copy_to_panels(Index rows, Index columns, Matrix<T> source, Panels<T> target) {
+  for (Index column = 0; column < columns; column += kPanel<T>) {
+    const Index width = lesser(kPanel<T>, columns - column);
+    copy_matrix(rows, width, source.from(0, column), target.panel(column));
+    fill_matrix(rows, kPanel<T> - width, T(0), target.panel(column).from(0, width));
+  }
+}
+
+template <typename T, int Rows>
+__attribute__((noinline)) void multiply_block(Index depth, const T* a, Index a_stride, const T* b,
+                                              Index b_stride, T* c, Index c_stride, bool add) {
+  using Row = Pack<T, Vec<T>, 2>;
+  Row sums[Rows] = {};
+  FH_UNROLL for (int row = 0; row < Rows; ++row) __builtin_prefetch(c + row * c_stride, 1);
+  _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k, b += b_stride) {
+    FH_UNROLL for (int row = 0; row < Rows; ++row) sums[row].add(a[row * a_stride + k], b);
+  }
+  FH_UNROLL for (int row = 0; row < Rows; ++row) {
+    add ? sums[row].add_to(c + row * c_stride, 1) : sums[row].write(c + row * c_stride);
+  }
+}
+
+// c = a b, or c += a b. The rows of `a` are contiguous.
+template <typename T>
+void multiply(Index rows, Index columns, Index depth, Matrix<T> a, Panels<T> b, Panels<T> c,
+              bool add) {
+  static constexpr decltype(&multiply_block<T, 1>) kBlocks[kProductRows] = {
+      multiply_block<T, 1>, multiply_block<T, 2>, multiply_block<T, 3>,
+      multiply_block<T, 4>, multiply_block<T, 5>, multiply_block<T, 6>};
+  constexpr Index kMostDepth = 320;  // a panel this deep stays in L1
+  const Index step = depth <= kMostDepth ? depth : ceil_div(depth, ceil_div(depth, kMostDepth));
+  for (Index k = 0; k < depth; k += step) {
+    const auto block = [&](Index row, Index column) FH_INLINE_LAMBDA {
+      kBlocks[lesser<Index>(kProductRows, rows - row) - 1](
+          lesser(step, depth - k), a.at(row) + k, a.row_stride, b.from(k, column).data,
+          b.row_stride, c.from(row, column).data, c.row_stride, add || k > 0);
+    };
+    // The larger operand streams past once while the smaller one stays in L2.
+    if (rows > columns) {
+      for (Index row = 0; row < rows; row += kProductRows) {
+        for (Index column = 0; column < columns; column += kPanel<T>) block(row, column);
+      }
+    } else {
+      for (Index column = 0; column < columns; column += kPanel<T>) {
+        for (Index row = 0; row < rows; row += kProductRows) block(row, column);
+      }
+    }
+  }
+}
+
+}  // namespace fastheads::cpu::FH_ISA

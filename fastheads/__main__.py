@@ -1,0 +1,3 @@
+from fastheads.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The benchmarks behind `fastheads bench`. docs/benchmarks.md describes the method."""

@@ -1,0 +1,183 @@
+"""What a benchmark compares: contenders, each with the variants of which its fastest counts."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fastheads
+
+Tensors = dict[str, Any]  # tensors, or lists of them, by argument name
+Runner = Callable[[], Sequence[Tensor]]  # gives the outputs, and then any gradients
+Role = Literal["ours", "peer", "floor"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    rounds: int
+    backward: bool
+    graph: bool = False
+    tiny: bool = False
+    skip: tuple[str, ...] = ()
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+
+@dataclass
+class Contender:
+    """A variant takes whether to include the backward pass, and prepares a runner."""
+
+    name: str
+    role: Role
+    variants: dict[str, Callable[[bool], Runner]]
+    has_backward: bool = True
+    uses_torch_memory: bool = True
+    capturable: bool = True
+
+
+@dataclass
+class Workload:
+    """`expected` prepares the runner whose results all others are checked against."""
+
+    op: str
+    shape: str
+    expected: Callable[[bool], Runner]
+    contenders: list[Contender] = field(default_factory=list)
+    tolerance: float | None = None
+
+
+def installed(package: str) -> bool:
+    return find_spec(package) is not None
+
+
+def in_layout(layout: torch.memory_format) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: tensor.contiguous(memory_format=layout) if tensor.dim() == 4 else tensor
+
+
+LAYOUTS = {"channels-last": torch.channels_last, "NCHW": torch.contiguous_format}
+
+
+def torch_runner(
+    function: Callable[..., Any],
+    tensors: Tensors,
+    backward: bool,
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> Runner:
+    """Runs `function(**tensors)`, and with `backward`, differentiates it by every tensor."""
+    tensors = tree_map_only(
+        Tensor, lambda tensor: tensor.detach().requires_grad_(backward), tensors
+    )
+    leaves = tree_leaves(tensors)
+    incoming: list[Tensor] = []
+
+    def run() -> Sequence[Tensor]:
+        with context(), torch.set_grad_enabled(backward):
+            outputs = tree_leaves(function(**tensors))
+        if not backward:
+            return outputs
+        if not incoming:
+            incoming.extend(_incoming_gradient(output) for output in outputs)
+        return [*outputs, *torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True)]
+
+    return run
+
+
+def _incoming_gradient(output: Tensor) -> Tensor:
+    """The same for every contender, and small enough for its sums to fit float16."""
+    generator = torch.Generator(output.device).manual_seed(0)
+    values = torch.randn(output.shape, generator=generator, device=output.device)
+    return torch.empty_like(output).copy_((values / 16).bfloat16())
+
+
+class TorchContenders:
+    """Makes contenders that run in PyTorch on one set of tensors.
+
+    `maps` names the tensors whose memory format each contender may choose.
+    """
+
+    def __init__(self, tensors: Tensors, maps: str, settings: Settings) -> None:
+        self.tensors = tree_map_only(
+            Tensor, lambda t: t.to(settings.device, settings.dtype), tensors
+        )
+        self.maps, self.settings = maps, settings
+        has_maps = tree_leaves(tensors[maps])[0].dim() == 4
+        self.layouts = LAYOUTS if has_maps else {"": torch.contiguous_format}
+
+    def variant(
+        self,
+        function: Callable[..., Any],
+        layout: torch.memory_format,
+        dtype: torch.dtype | None = None,
+        context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> Callable[[bool], Runner]:
+        def prepare(backward: bool) -> Runner:
+            tensors = tree_map_only(Tensor, lambda tensor: tensor.to(dtype), self.tensors)
+            tensors[self.maps] = tree_map_only(Tensor, in_layout(layout), tensors[self.maps])
+            return torch_runner(function, tensors, backward, context)
+
+        return prepare
+
+    def expected(self, function: Callable[..., Any]) -> Callable[[bool], Runner]:
+        return self.variant(function, torch.contiguous_format, torch.float32)
+
+    def contender(
+        self, name: str, role: Role, function: Callable[..., Any], **flags: bool
+    ) -> Contender:
+        variants = {label: self.variant(function, layout) for label, layout in self.layouts.items()}
+        return Contender(name, role, variants, **flags)
+
+    def compiled(self, function: Callable[..., Any]) -> Contender:
+        return self.contender("torch.compile", "peer", torch.compile(function, dynamic=False))
+
+    def torchvision(self, function: Callable[..., Any]) -> Contender:
+        if self.settings.dtype == torch.float32:
+            return self.contender("torchvision", "peer", function)
+        autocast = functools.partial(torch.autocast, self.settings.device.type, self.settings.dtype)
+        variants = {}
+        for label, layout in self.layouts.items():
+            variants[f"{label}, autocast"] = self.variant(function, layout, context=autocast)
+            variants[f"{label}, float16"] = self.variant(function, layout, torch.float16)
+        return Contender("torchvision", "peer", variants)
+
+    def ours(self, function: Callable[..., Any], backends: Sequence[str] = ()) -> list[Contender]:
+        """The default in each memory format. On a GPU, also `backends` and deterministic mode."""
+        (best_label, best), *others = self.layouts.items()
+        rows = {"fastheads": {best_label: self.variant(function, best)}}
+        for label, layout in others:
+            rows[f"fastheads, {label}"] = {label: self.variant(function, layout)}
+        if self.settings.on_gpu:
+            for name in backends:
+                forced = functools.partial(fastheads.backend, name)
+                rows[f"fastheads, {name}"] = {
+                    best_label: self.variant(function, best, None, forced)
+                }
+            rows["fastheads, deterministic"] = {
+                best_label: _deterministic(self.variant(function, best))
+            }
+        return [Contender(name, "ours", variants) for name, variants in rows.items()]
+
+
+def _deterministic(prepare: Callable[[bool], Runner]) -> Callable[[bool], Runner]:
+    def prepare_deterministic(backward: bool) -> Runner:
+        runner = prepare(backward)
+
+        def run() -> Sequence[Tensor]:
+            torch.use_deterministic_algorithms(True)
+            try:
+                return runner()
+            finally:
+                torch.use_deterministic_algorithms(False)
+
+        return run
+
+    return prepare_deterministic

@@ -1,0 +1,95 @@
+"""Check the fused ops, then time them beside every installed peer."""
+
+import argparse
+import json
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from fastheads.cli.options import positive_int
+from fastheads.errors import InputError
+from fastheads.ops import __all__ as OPS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ops", nargs="+", choices=OPS, default=OPS, metavar="OP", help=f"any of {', '.join(OPS)}")
+    add("--quick", action="store_true", help="forward only, and fewer rounds")
+    add("--size", choices=["full", "tiny"], default="full", help="tiny only checks that all runs")
+    add(
+        "--device",
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="default: %(default)s",
+    )
+    add(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="default: float32, on a GPU float16",
+    )
+    add("--graph", action="store_true", help="on a GPU, time replays of a CUDA graph")
+    add("--threads", type=positive_int, help="for every library; default: torch's")
+    add(
+        "--skip", nargs="+", default=[], metavar="PEER", help="leave out peers whose names start so"
+    )
+    images = parser.add_mutually_exclusive_group().add_argument
+    images("--image", type=Path, help="take the features from this photograph, through a ResNet")
+    images("--sample-image", action="store_true", help="the same, with matplotlib's photograph")
+    add("--json", type=Path, help="write the results to this file")
+    add("--chart", type=Path, help="draw them in this .png, .svg or .pdf file")
+
+
+def run(options: argparse.Namespace) -> None:
+    from fastheads.bench import features, report, suite
+    from fastheads.bench.workload import Settings
+
+    _check_outputs(options)
+    device = _device(options.device)
+    if options.graph and device.type != "cuda":
+        raise InputError("--graph needs a GPU")
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    torch.manual_seed(0)
+    source = features.choose(options.image, options.sample_image, _progress)
+    settings = Settings(
+        device,
+        getattr(torch, options.dtype or ("float32" if device.type == "cpu" else "float16")),
+        rounds=3 if options.quick else 7,
+        backward=not options.quick,
+        graph=options.graph,
+        tiny=options.size == "tiny",
+        skip=tuple(options.skip),
+    )
+    results = suite.describe(settings, source)
+    for case in suite.run(suite.op_workloads(options.ops, settings, source), settings, _progress):
+        results["cases"].append(case)
+        if options.json:  # after each case, so that an interrupted run keeps what it measured
+            options.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(report.as_text(results))
+    if options.chart:
+        report.draw(results, options.chart)
+
+
+def _progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Before the run, so that its results are not lost."""
+    for path in filter(None, (options.json, options.chart)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder, or its folder does not exist")
+    if options.chart and options.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--chart must end in .png, .svg or .pdf, got {options.chart}")
+    if options.chart and find_spec("matplotlib") is None:
+        raise ModuleNotFoundError(name="matplotlib")

@@ -1,0 +1,2 @@
+class InputError(Exception):
+    """A file or option that cannot be used. The command line prints it without a traceback."""

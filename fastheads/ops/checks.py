@@ -1,0 +1,61 @@
+"""Argument checks. Like torch's own ops, they raise RuntimeError; each names its argument."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastheads.arguments import HALF_DTYPES
+
+FLOATS = (torch.float32, torch.float64, *HALF_DTYPES)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+MAX_SIDE = 1 << 28  # positions along a side are 32-bit in the kernels
+
+
+def parameter_dtypes(lead: Tensor) -> tuple[torch.dtype, ...]:
+    """Weights match the features, or stay in float32 beside half ones."""
+    return (lead.dtype, torch.float32) if lead.dtype in HALF_DTYPES else (lead.dtype,)
+
+
+def modulation_dtypes(lead: Tensor) -> tuple[torch.dtype, ...]:
+    """Offsets, masks and gates may have any floating dtype that need not be narrowed."""
+    return FLOATS if lead.dtype == torch.float64 else (torch.float32, *HALF_DTYPES)
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor | None,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """A string in `shape` stands for any size. None passes."""
+    if tensor is None:
+        return
+    if tensor.layout != torch.strided:
+        raise RuntimeError(f"{name} must be a dense tensor, got {tensor.layout}")
+    if device is not None and tensor.device != device:
+        raise RuntimeError(f"{name} is on {tensor.device}, but the features are on {device}")
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(str(dtype) for dtype in dtypes)
+        raise RuntimeError(f"{name} must have dtype {allowed}, got {tensor.dtype}")
+    sizes = tensor.shape
+    matches = len(sizes) == len(shape)
+    for size, expected in zip(sizes, shape, strict=False):
+        matches = matches and (type(expected) is str or size == expected)
+    if not matches:
+        wanted = ", ".join(str(size) for size in shape)
+        raise RuntimeError(f"{name} must have shape [{wanted}], got {list(sizes)}")
+
+
+def check_range(name: str, values: Sequence[int], least: int, most: int = MAX_SIDE) -> None:
+    for value in values:
+        if not least <= value <= most:
+            got = values[0] if len(values) == 1 else list(values)
+            raise RuntimeError(f"{name} must be from {least} to {most}, got {got}")
+
+
+def check_pair(name: str, values: Sequence[int], least: int, most: int = MAX_SIDE) -> None:
+    if len(values) != 2:
+        raise RuntimeError(f"{name} must be a pair of ints, got {list(values)}")
+    check_range(name, values, least, most)

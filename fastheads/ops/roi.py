@@ -1,0 +1,159 @@
+"""RoIAlign on one map or a pyramid, with EGCA's gate and SR's convolution."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
+
+from fastheads.arguments import IntPair, follow_autocast, pair, rois_of, scales_of
+from fastheads.backends import choice
+from fastheads.calls import RoiCall
+from fastheads.ops import checks
+from fastheads.ops.checks import check_pair, check_range, check_tensor
+from fastheads.ops.library import define
+
+MAX_LEVELS = 8
+MAX_OUTPUT_SIZE = 4096
+MAX_SAMPLING_RATIO = 1024
+
+
+def roi_align(
+    input: Tensor,
+    boxes: Tensor | Sequence[Tensor],
+    output_size: IntPair,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """RoIAlign, with torchvision's arguments.
+
+    Args:
+        input: `[B, C, H, W]`.
+        boxes: `[R, 5]` rows of image index, x1, y1, x2, y2, or an `[L, 4]` tensor for each image.
+        spatial_scale: cells of `input` per unit of `boxes`.
+        sampling_ratio: samples along each side of a bin; if not positive, `ceil(side / bins)`.
+        aligned: put cell i at coordinate i + 0.5, so that the box from 2 to 3 is centred on cell 2.
+            Otherwise cell i is at i, and sides shorter than one cell are enlarged to one.
+
+    Returns:
+        `[R, C, h, w]`, contiguous.
+    """
+    pooling = pair(output_size, "output_size"), sampling_ratio, aligned
+    return _roi_align(follow_autocast(input), rois_of(boxes), spatial_scale, *pooling, choice.name)
+
+
+def pyramid_roi_align(
+    features: Sequence[Tensor],
+    rois: Tensor,
+    strides: Sequence[float],
+    output_size: IntPair = 7,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    *,
+    levels: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> Tensor:
+    """`roi_align` over all levels of a pyramid in one call.
+
+    Args:
+        features: `[B, C, H, W]` maps, finest first.
+        rois: `[R, 5]` rows of image index, x1, y1, x2, y2.
+        strides: each map's stride in the units of `rois`.
+        levels: `[R]`, each RoI's index into `features`. By default it is mmdetection's
+            `floor(log2(sqrt(area) / 56 + 1e-6))`, clamped to the pyramid.
+        gate: `[B, C]`. Each RoI is multiplied by its image's row.
+
+    Returns:
+        `[R, C, h, w]`, contiguous.
+    """
+    pooling = pair(output_size, "output_size"), sampling_ratio, aligned, levels, gate
+    return _pyramid_roi_align(_maps(features), rois, scales_of(strides), *pooling, choice.name)
+
+
+def roi_align_sr(
+    features: Sequence[Tensor],
+    rois: Tensor,
+    strides: Sequence[float],
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: int = 2,
+    padding: int = 2,
+    output_size: IntPair = 7,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    levels: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> Tensor:
+    """`conv1d(pyramid_roi_align(...).flatten(2), weight, bias, stride, padding)`, fused.
+
+    `weight` is `[C_out, C, k]`. Returns `[R, C_out, L]`, contiguous.
+    """
+    pooling = pair(output_size, "output_size"), sampling_ratio, aligned, levels, gate
+    reduction = weight, bias, stride, padding
+    return _roi_align_sr(
+        _maps(features), rois, scales_of(strides), *pooling, *reduction, choice.name
+    )
+
+
+def _maps(features: Sequence[Tensor]) -> list[Tensor]:
+    if not isinstance(features, (list, tuple)):
+        raise RuntimeError(f"features must be a list of tensors, got {type(features).__name__}")
+    return [follow_autocast(maps) for maps in features]
+
+
+def _allocate(call: RoiCall, names: tuple[str, str] = ("features[{}]", "rois")) -> list[Tensor]:
+    check_range("the number of features", [len(call.features)], 1, MAX_LEVELS)
+    if len(call.scales) != len(call.features):
+        raise RuntimeError(
+            f"strides has {len(call.scales)} entries, but features has {len(call.features)}"
+        )
+    lead, device = call.lead, call.lead.device
+    check_tensor(names[0].format(0), lead, "BCHW", checks.FLOATS)
+    batch, channels = lead.shape[:2]
+    for level, maps in enumerate(call.features):
+        name = names[0].format(level)
+        if level > 0:
+            check_tensor(name, maps, (batch, channels, "H", "W"), (lead.dtype,), device)
+        check_pair("the height and width of " + name, maps.shape[2:], 1)
+        if not 0 < call.scales[level] < math.inf:
+            raise RuntimeError(f"the spatial_scale of {name} must be positive and finite")
+    check_tensor(names[1], call.rois, ("R", 5), checks.FLOATS, device)
+    count = call.rois.shape[0]
+    check_tensor("levels", call.levels, (count,), checks.INTEGERS, device)
+    check_tensor("gate", call.gate, (batch, channels), checks.modulation_dtypes(lead), device)
+    check_pair("output_size", call.output_size, 1, MAX_OUTPUT_SIZE)
+    check_range("sampling_ratio", [call.sampling_ratio], -MAX_SAMPLING_RATIO, MAX_SAMPLING_RATIO)
+    if call.weight is None:
+        return [lead.new_empty(count, channels, *call.output_size)]
+
+    dtypes = checks.parameter_dtypes(lead)
+    check_tensor("weight", call.weight, ("C_out", channels, "k"), dtypes, device)
+    out_channels, _, kernel = call.weight.shape
+    check_tensor("bias", call.bias, (out_channels,), dtypes, device)
+    check_range("the number of channels in features", [channels], 1)
+    check_range("stride", [call.stride], 1)
+    check_range("padding", [call.padding], 0, MAX_OUTPUT_SIZE)
+    padded_bins = call.output_size[0] * call.output_size[1] + 2 * call.padding
+    check_range("the kernel size of weight", [kernel], 1, padded_bins)
+    return [lead.new_empty(count, out_channels, (padded_bins - kernel) // call.stride + 1)]
+
+
+_POOLING = "int[] output_size, int sampling_ratio, bool aligned"
+_PYRAMID = (
+    f"Tensor[] features, Tensor rois, float[] scales, {_POOLING}, Tensor? levels, Tensor? gate"
+)
+_roi_align = define(
+    "roi_align",
+    f"Tensor input, Tensor boxes, float spatial_scale, {_POOLING}",
+    lambda input, boxes, scale, *pooling: RoiCall([input], boxes, [scale], *pooling),
+    partial(_allocate, names=("input", "boxes")),
+)
+_pyramid_roi_align = define("pyramid_roi_align", _PYRAMID, RoiCall, _allocate)
+_roi_align_sr = define(
+    "roi_align_sr",
+    f"{_PYRAMID}, Tensor weight, Tensor? bias, int stride, int padding",
+    RoiCall,
+    _allocate,
+)

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
+
+pytest.register_assert_rewrite("comparison")
+
+import targets
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def _target_fixture(*backends):
+    @pytest.fixture(params=targets.available(backends), ids=str)
+    def fixture(request, monkeypatch):
+        with request.param.activate(monkeypatch):
+            yield request.param
+
+    return fixture
+
+
+# Each runs a test on every back end that has the op: on the GPU if there is one, else emulated.
+target = _target_fixture("cpu", "reference", "cuda", "triton")
+pooling_target = _target_fixture("cpu", "reference", "cuda")
+pointwise_target = _target_fixture("cpu", "reference", "triton")
+cuda_target = _target_fixture("cuda")
+gpu_target = _target_fixture("cuda", "triton")
+triton_target = _target_fixture("triton")
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

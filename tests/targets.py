@@ -1,0 +1,88 @@
+"""Where a test runs: a back end, on a real device or emulated on the CPU."""
+
+import contextlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import fastheads
+import native_builds
+from fastheads.backends import cpu, gpu, native, triton
+from fastheads.backends.cuda import module as cuda_module
+
+HAS_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+
+def emulate_gpu(monkeypatch, major=9):
+    """Lets the GPU back ends take CPU tensors. The Python that drives the kernels is unchanged."""
+    monkeypatch.setattr(gpu, "why_not", lambda call: None)
+    monkeypatch.setattr(gpu, "describe", lambda device: gpu.Device((major, 0), 4))
+    monkeypatch.setattr(gpu, "launching", lambda device: contextlib.nullcontext((major, 0)))
+    monkeypatch.setattr(cuda_module, "why_not", lambda device: None)
+    monkeypatch.setattr(
+        cuda_module, "load", lambda: native.Loaded(native_builds.load("_emulated_cuda"), None)
+    )
+
+
+@contextlib.contextmanager
+def fp32_precision(settings, value):
+    before, settings.fp32_precision = settings.fp32_precision, value
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str = "cpu"
+    instruction_set: str = ""
+
+    def __str__(self):
+        where = self.instruction_set or ("emulated" if self.emulated else f"on_{self.device}")
+        return f"{self.backend}-{where}"
+
+    @property
+    def emulated(self):
+        return self.backend in ("cuda", "triton") and self.device == "cpu"
+
+    @property
+    def acts_as_gpu(self):
+        return self.emulated or self.device == "cuda"
+
+    @property
+    def is_slow(self):
+        return self.emulated and self.backend == "triton"
+
+    def skip_unless_runs(self, dtype, has_product=True):
+        if self.backend == "triton" and dtype == torch.float64 and has_product:
+            pytest.skip("Triton's matrix kernels have no float64")
+        if self.is_slow and dtype == torch.bfloat16:
+            pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
+
+    @contextlib.contextmanager
+    def activate(self, monkeypatch):
+        if self.instruction_set:
+            monkeypatch.setattr(cpu, "instruction_set", lambda: self.instruction_set)
+            if native_builds.SANITIZED:
+                monkeypatch.setattr(
+                    cpu, "load", lambda: native.Loaded(native_builds.load("_cpu"), None)
+                )
+        if self.emulated:
+            emulate_gpu(monkeypatch)
+        with fp32_precision(torch.backends.cudnn.conv, "ieee"), fastheads.backend(self.backend):
+            yield
+
+
+def available(backends):
+    device = "cuda" if HAS_GPU else "cpu"
+    found = [Target("cpu", instruction_set=name) for name in cpu.load().module.instruction_sets]
+    found += [Target("reference"), Target("cuda", device)]
+    if HAS_GPU:
+        found.append(Target("reference", "cuda"))
+    if triton.load().module:
+        found.append(Target("triton", device))
+    return [target for target in found if target.backend in backends]
