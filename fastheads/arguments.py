@@ -65,3 +65,9 @@ def rois_of(boxes: Tensor | Sequence[Tensor]) -> Tensor:
         corners = corners.to(compute_dtype(corners.dtype))
         rows.append(torch.nn.functional.pad(corners, (1, 0), value=image))
     return torch.cat(rows)
+
+
+def rescale_rois(rois: Tensor, factor: float) -> Tensor:
+    """`[R, 5]` RoIs, grown about their centres."""
+    centres, halves = (rois[:, 1:3] + rois[:, 3:]) / 2, (rois[:, 3:] - rois[:, 1:3]) * factor / 2
+    return torch.cat([rois[:, :1], centres - halves, centres + halves], 1)

@@ -32,8 +32,10 @@ def build(module, sanitized):
     with open(folder / "lock", "w") as lock:  # test processes run side by side
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "build.ninja").exists():
-            subprocess.run(configure, check=True, env=environment)
-        subprocess.run(["ninja", "-C", folder, module], check=True, env=environment)
+            subprocess.run(configure, check=True, env=environment, stdout=sys.__stderr__)
+        subprocess.run(
+            ["ninja", "-C", folder, module], check=True, env=environment, stdout=sys.__stderr__
+        )
     return next(folder.glob(f"{module}.*.so"))
 
 

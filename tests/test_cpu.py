@@ -47,7 +47,7 @@ def test_calls_from_several_python_threads(name):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("taconv2d", {"batch": 1, "channels": 64, "outs": 64, "size": (100, 120)}),
+        ("taconv2d", {"batch": 1, "channels": 128, "outs": 128, "size": (80, 100)}),
         ("roi_align_sr", {"channels": 64, "outs": 64, "count": 400, "strides": (32,)}),
         ("afe", {"rows": 256, "width": 256, "units": 16}),
         ("ccr", {"counts": (256,), "width": 256, "units": 16}),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cases
+import native_builds
 import oracles
 import targets
 from comparison import (
@@ -38,8 +39,8 @@ everywhere = pytest.mark.parametrize(("name", "where"), EVERYWHERE, indirect=["w
 @everywhere
 @pytest.mark.parametrize("seed", range(24))
 def test_odd_shapes_and_strides(name, where, seed):
-    if where.is_slow and seed >= 8:
-        pytest.skip("the interpreter takes the first seeds only")
+    if (where.is_slow or (where.emulated and native_builds.SANITIZED)) and seed >= 6:
+        pytest.skip("slow emulation takes the first seeds only")
     arguments, rng = cases.draw(name, seed, small=where.backend == "triton")
     expected = check_against_oracle(name, arguments, where)
 

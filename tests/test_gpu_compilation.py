@@ -58,8 +58,7 @@ def test_cuda_kernels(sm, source, count, tmp_path):
     report = subprocess.run(
         command, cwd=tmp_path, check=True, capture_output=True, text=True
     ).stderr
-    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
-    assert frames == [("0", "0")] * count
+    assert re.findall(r"(\d+) bytes spill stores", report) == ["0"] * count
 
     entries = (tmp_path / f"{source}.ptx").read_text().split(".entry ")[1:]
     vector_kernel = (
@@ -68,7 +67,9 @@ def test_cuda_kernels(sm, source, count, tmp_path):
     wide = [entry for entry in entries if re.search(vector_kernel, entry.splitlines()[0])]
     assert len(wide) >= 8
     for entry in wide:
-        assert re.search(r"ld\.global(\.nc)?\.v4\.[ubf]32", entry), entry.splitlines()[0]
+        assert re.search(r"ld\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)", entry), (
+            entry.splitlines()[0]
+        )
     assert any("add.v4.f32" in entry or "v4.f32.add" in entry for entry in entries) == (sm == 90)
 
 

@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kBlockThreads) pool_kernel(const __grid_consta
 
 // N channels are pooled at a time, and M scattered.
 template <typename T, int N, int M>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 3)
     backward_kernel(const __grid_constant__ Arguments a) {
   using A = Wide<T>;
   __shared__ typename Slab<T>::Tile tile;

@@ -37,7 +37,7 @@ def grid_sample_conv(
 
 def workloads(op: str, settings: Settings, source: Features) -> Iterator[Workload]:
     if settings.tiny:
-        shapes = [(1, 32, [(9, 12)])]
+        shapes = [(1, 32, [(5, 7)])]
     elif settings.on_gpu:
         shapes = [(2, 256, P3_TO_P7), (8, 256, P3_TO_P7)]
     else:

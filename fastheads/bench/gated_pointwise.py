@@ -11,7 +11,7 @@ from torch import Tensor
 from fastheads import ops, reference
 from fastheads.bench import runtimes
 from fastheads.bench.features import Features
-from fastheads.bench.workload import Settings, TorchContenders, Workload
+from fastheads.bench.workload import Settings, Tensors, TorchContenders, Workload
 
 OPS = ["afe", "ccr"]
 
@@ -58,25 +58,15 @@ def workloads(op: str, settings: Settings, source: Features) -> Iterator[Workloa
             make.contender("eager PyTorch", "peer", functools.partial(papers_form, dim)),
             make.contender("eager PyTorch, looped", "peer", functools.partial(looped_form, dim)),
             make.compiled(functools.partial(looped_form, dim)),
-            *runtimes.contenders(
-                functools.partial(_graph, dim=dim, **tensors), settings, has_maps=False
-            ),
+            *runtimes.contenders(functools.partial(_graph, dim, tensors), settings, has_maps=False),
             make.contender("a copy", "floor", lambda x, **parameters: x * 1),
         ]
         yield Workload(op, f"{rows}x{width}", make.expected(getattr(reference, op)), contenders)
 
 
-def _graph(
-    graph: runtimes.Graph,
-    dim: int,
-    x: Tensor,
-    w1: Tensor,
-    b1: Tensor,
-    eca: Tensor,
-    w2: Tensor,
-    b2: Tensor,
-) -> list[str]:
+def _graph(dim: int, tensors: Tensors, graph: runtimes.Graph) -> list[str]:
     """The looped form."""
+    x, w1, b1, eca, w2, b2 = tensors.values()
     node, constant, input = graph.node, graph.constant, graph.input(x)
     hidden = [
         node("Relu", node("Add", node("Mul", input, constant(w)), constant(b)))

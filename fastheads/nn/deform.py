@@ -40,7 +40,7 @@ class DeformWeights(nn.Module):
             torch.empty(out_channels, in_channels // groups, *self.kernel_size)
         )
         self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
-        DeformWeights.reset_parameters(self)
+        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         reset_like_conv(self.weight[0].numel(), self.weight, self.bias)
@@ -103,4 +103,21 @@ class TaConv(DeformWeights):
         tasks = offset_cls, mask_cls.sigmoid(), offset_reg, mask_reg.sigmoid()
         return ops.taconv2d(
             input, *tasks, self.weight, self.bias, self.stride, self.padding, self.dilation
+        )
+
+
+class DCNv2(DeformWeights):
+    """A modulated deformable convolution that predicts its own offsets and masks, from zero."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: IntPair = 3, padding: IntPair = 1
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, padding=padding)
+        self.samples = self.kernel_size[0] * self.kernel_size[1]
+        self.conv_offset = self.offset_predictor(3 * self.samples)
+
+    def forward(self, input: Tensor) -> Tensor:
+        offset, logits = self.conv_offset(input).split([2 * self.samples, self.samples], dim=1)
+        return ops.deform_conv2d(
+            input, offset, self.weight, self.bias, padding=self.padding, mask=logits.sigmoid()
         )

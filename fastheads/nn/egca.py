@@ -53,7 +53,11 @@ class EGCA(nn.Module):
                 for maps, stride in zip(features, self.strides, strict=True)
             ]
         padded = nn.functional.pad(torch.stack(means, 2), (0, 0, *[self.kernel_size // 2] * 2))
-        return torch.sigmoid((padded.unfold(1, self.kernel_size, 1) * self.weight).sum((2, 3)))
+        channels = means[0].shape[1]
+        windows = torch.stack(
+            [padded[:, tap : tap + channels] for tap in range(self.kernel_size)], 3
+        )
+        return torch.sigmoid((windows * self.weight).sum((2, 3)))
 
     def extra_repr(self) -> str:
         return f"strides={self.strides}, kernel_size={self.kernel_size}, kernels={len(self.weight)}"

@@ -1,0 +1,56 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastheads.arguments import rescale_rois
+from fastheads.compat import shared
+from fastheads.compat.mmcv import RoIAlign
+
+
+class SingleRoIExtractor(nn.Module):
+    """mmdetection's extractor, with all levels in one op. `roi_layer` must describe a RoIAlign."""
+
+    def __init__(
+        self,
+        roi_layer: Mapping[str, Any],
+        out_channels: int,
+        featmap_strides: Sequence[int],
+        finest_scale: float = 56,
+        init_cfg: Any = None,
+    ) -> None:
+        super().__init__()
+        settings = dict(roi_layer)
+        kind = settings.pop("type")
+        if getattr(kind, "__name__", kind) != "RoIAlign":
+            raise ValueError(f"roi_layer must have the type RoIAlign, got {kind!r}")
+        self.roi_layers = nn.ModuleList(
+            RoIAlign(spatial_scale=1 / stride, **settings) for stride in featmap_strides
+        )
+        self.out_channels, self.featmap_strides = out_channels, featmap_strides
+        self.finest_scale, self.init_cfg = finest_scale, init_cfg
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self.featmap_strides)
+
+    def init_weights(self) -> None:
+        """There are none."""
+
+    def map_roi_levels(self, rois: Tensor, num_levels: int) -> Tensor:
+        sizes = ((rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])).sqrt()
+        return torch.log2(sizes / self.finest_scale + 1e-6).floor().clamp(0, num_levels - 1).long()
+
+    def roi_rescale(self, rois: Tensor, scale_factor: float) -> Tensor:
+        return rescale_rois(rois, scale_factor)
+
+    def forward(
+        self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
+    ) -> Tensor:
+        if len(feats) == 1:  # where mmdetection ignores roi_scale_factor
+            return shared.roi_align(self.roi_layers[0], feats[0], rois)
+        levels = self.map_roi_levels(rois, len(feats))
+        if roi_scale_factor is not None:
+            rois = self.roi_rescale(rois, roi_scale_factor)
+        return shared.pool_pyramid(self.roi_layers, feats, rois, levels)

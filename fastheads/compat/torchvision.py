@@ -1,0 +1,190 @@
+"""torchvision's deformable convolution and RoIAlign. The modules subclass torchvision's own.
+
+All of it can be scripted and FX-traced, so the code here keeps to what TorchScript accepts.
+"""
+
+import torch
+import torch.fx
+import torchvision
+from torch import Tensor
+from torch.jit.annotations import BroadcastingList2
+from torch.nn.modules.utils import _pair
+from torchvision.ops.poolers import LevelMapper
+
+from fastheads import ops
+from fastheads.arguments import rois_of
+from fastheads.backends import choice
+
+__all__ = ["DeformConv2d", "MultiScaleRoIAlign", "RoIAlign", "deform_conv2d", "roi_align"]
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: tuple[int, int] = (1, 1),
+    padding: tuple[int, int] = (0, 0),
+    dilation: tuple[int, int] = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`torchvision.ops.deform_conv2d`. The output is contiguous, with the dtype of `input`."""
+    return _deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+def roi_align(
+    input: Tensor,
+    boxes: Tensor | list[Tensor],
+    output_size: BroadcastingList2[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """`torchvision.ops.roi_align`. The output has the dtype of `input`, under autocast too."""
+    return _roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
+
+
+class DeformConv2d(torchvision.ops.DeformConv2d):
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        return deform_conv2d(
+            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        )
+
+
+class RoIAlign(torchvision.ops.RoIAlign):
+    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+        return roi_align(
+            input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
+        )
+
+
+class MultiScaleRoIAlign(torchvision.ops.MultiScaleRoIAlign):
+    scales: list[float] | None
+    map_levels: LevelMapper | None
+
+    def forward(
+        self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]
+    ) -> Tensor:
+        features = _named(x, self.featmap_names)
+        scales, mapper = self.scales, self.map_levels
+        if scales is None or mapper is None:
+            scales, mapper = _guess_pyramid(
+                features, image_shapes, self.canonical_scale, self.canonical_level
+            )
+            # The first call's guess is kept, except where keeping it would cause a recompile.
+            if torch.jit.is_scripting() or not torch.compiler.is_compiling():
+                self.scales, self.map_levels = scales, mapper
+        return _pool_pyramid(features, boxes, scales, mapper, self.output_size, self.sampling_ratio)
+
+
+def _backend() -> str:
+    return "auto" if torch.jit.is_scripting() else choice.name
+
+
+def _rois(boxes: Tensor | list[Tensor]) -> Tensor:
+    if isinstance(boxes, Tensor):
+        return boxes
+    if not torch.jit.is_scripting():
+        return rois_of(boxes)
+    return torch.cat(
+        [torch.constant_pad_nd(corners, [1, 0], image) for image, corners in enumerate(boxes)]
+    )
+
+
+@torch.fx.wrap
+def _deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: tuple[int, int],
+    padding: tuple[int, int],
+    dilation: tuple[int, int],
+    mask: Tensor | None,
+) -> Tensor:
+    if torch.jit.is_scripting():
+        output = torch.ops.fastheads.deform_conv2d(
+            input, offset, mask, weight, bias, stride, padding, dilation, _backend()
+        )
+    else:
+        output = ops.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+    return output.to(input.dtype).contiguous()
+
+
+@torch.fx.wrap
+def _roi_align(
+    input: Tensor,
+    boxes: Tensor | list[Tensor],
+    output_size: BroadcastingList2[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+) -> Tensor:
+    if input.is_quantized:
+        return torchvision.ops.roi_align(
+            input, boxes, output_size, spatial_scale, sampling_ratio, aligned
+        )
+    return torch.ops.fastheads.roi_align(
+        input, _rois(boxes), spatial_scale, _pair(output_size), sampling_ratio, aligned, _backend()
+    )
+
+
+@torch.fx.wrap
+def _named(maps: dict[str, Tensor], names: list[str]) -> list[Tensor]:
+    features: list[Tensor] = []
+    for name, level in maps.items():
+        if name in names:
+            features.append(level)
+    return features
+
+
+@torch.fx.wrap
+def _guess_pyramid(
+    features: list[Tensor],
+    image_shapes: list[tuple[int, int]],
+    canonical_scale: int,
+    canonical_level: int,
+) -> tuple[list[float], LevelMapper]:
+    """Each stride is the power of two nearest to the tallest image's height over the map's."""
+    if len(image_shapes) == 0:
+        raise ValueError("images list should not be empty")
+    tallest = max([shape[0] for shape in image_shapes])
+    exponents: list[int] = []
+    for maps in features:
+        exponent, squared, target = 0, maps.shape[-2] * maps.shape[-2], tallest * tallest
+        while 0 < 2 * squared < target:
+            exponent, squared = exponent + 1, squared * 4
+        while 0 < 2 * target < squared:
+            exponent, target = exponent - 1, target * 4
+        exponents.append(exponent)
+    scales = [0.5**exponent for exponent in exponents]
+    return scales, LevelMapper(exponents[0], exponents[-1], canonical_scale, canonical_level)
+
+
+@torch.fx.wrap
+def _pool_pyramid(
+    features: list[Tensor],
+    boxes: list[Tensor],
+    scales: list[float],
+    mapper: LevelMapper,
+    output_size: list[int],
+    sampling_ratio: int,
+) -> Tensor:
+    if len(features) == 1:
+        return _roi_align(features[0], boxes, output_size, scales[0], sampling_ratio, False)
+    wanted = mapper(boxes)
+    pooled = torch.ops.fastheads.pyramid_roi_align(
+        [maps.to(features[0].dtype) for maps in features],
+        _rois(boxes),
+        scales,
+        output_size,
+        sampling_ratio,
+        False,
+        wanted.clamp(0, len(features) - 1),
+        None,
+        _backend(),
+    )
+    if mapper.k_max - mapper.k_min >= len(features):
+        # With a gap in the strides, torchvision leaves zeros for the RoIs that it sends past the end.
+        pooled = pooled * (wanted < len(features)).view(-1, 1, 1, 1)
+    return pooled

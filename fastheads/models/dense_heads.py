@@ -1,0 +1,223 @@
+"""The heads of RetinaNet, FCOS and ATSS."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import generalized_box_iou_loss
+
+from fastheads.models import matching
+from fastheads.models.anchors import AnchorGrid, Anchors
+from fastheads.models.batch import Batch, Truth
+from fastheads.models.boxes import (
+    DeltaCoder,
+    Detections,
+    Selection,
+    centres_and_sizes,
+    has_area,
+    rows_of,
+    take,
+)
+from fastheads.models.losses import (
+    Losses,
+    focal_loss,
+    l1_loss,
+    log_iou_loss,
+    mean_over_ranks,
+    widen,
+)
+from fastheads.models.matching import distances_to_sides
+from fastheads.nn.parameters import reset_normal
+
+STRIDES = (8, 16, 32, 64, 128)
+PRIOR = 0.01
+
+
+class Positives(NamedTuple):
+    """A row for each positive anchor of the batch."""
+
+    anchors: Tensor
+    boxes: Tensor
+    regression: Tensor
+    centerness: Tensor  # logits, `[N, 0]` for a head that has none
+
+
+def _tower(channels: int, norm: bool) -> nn.Sequential:
+    layers = []
+    for _ in range(4):
+        conv = nn.Conv2d(channels, channels, 3, padding=1, bias=not norm)
+        reset_normal(0.01, conv)
+        norms = (
+            [nn.GroupNorm(math.gcd(32, channels, max(channels // 8, 1)), channels)] if norm else []
+        )
+        layers.append(nn.Sequential(conv, *norms, nn.ReLU(inplace=True)))
+    return nn.Sequential(*layers)
+
+
+class DenseHead(nn.Module):
+    """A classification tower and a regression tower, shared by all levels.
+
+    `centerness` names the tower that predicts it, if any. Such a head also has group norms, and a
+    learned scale on each level's regression.
+    """
+
+    grid: AnchorGrid
+    matcher: matching.Matcher
+    centerness: str | None
+
+    def __init__(self, channels: int, classes: int, selection: Selection, candidates: int) -> None:
+        super().__init__()
+        self.classes, self.selection, self.candidates = classes, selection, candidates
+        self.cls_tower, self.reg_tower = (_tower(channels, bool(self.centerness)) for _ in range(2))
+        self.cls = nn.Conv2d(channels, self.grid.per_cell * classes, 3, padding=1)
+        self.reg = nn.Conv2d(channels, self.grid.per_cell * 4, 3, padding=1)
+        reset_normal(0.01, self.cls, self.reg)
+        nn.init.constant_(self.cls.get_parameter("bias"), math.log(PRIOR / (1 - PRIOR)))
+        if self.centerness:
+            self.centre = nn.Conv2d(channels, 1, 3, padding=1)
+            reset_normal(0.01, self.centre)
+            self.scales = nn.Parameter(torch.ones(len(STRIDES)))
+
+    def decode(self, anchors: Tensor, regression: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def losses(self, focal: Tensor, positives: Positives, per_image: Tensor) -> Losses:
+        """From the summed focal loss, the positives, and each image's number of them."""
+        raise NotImplementedError
+
+    def forward(
+        self,
+        for_cls: Sequence[Tensor],
+        for_reg: Sequence[Tensor],
+        batch: Batch,
+        truth: Truth | None,
+    ) -> Losses | list[Detections]:
+        levels = [
+            self._predict(i, *maps) for i, maps in enumerate(zip(for_cls, for_reg, strict=True))
+        ]
+        logits, regression, centerness = zip(*levels, strict=True)
+        rest = torch.cat(regression, 1), torch.cat(centerness, 1), self.grid(for_cls), batch
+        return self._detect(logits, *rest) if truth is None else self._train(logits, *rest, truth)
+
+    def _predict(
+        self, level: int, for_cls: Tensor, for_reg: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        towers = {"cls": self.cls_tower(for_cls), "reg": self.reg_tower(for_reg)}
+        logits = rows_of(widen(self.cls(towers["cls"])), self.classes)
+        regression = rows_of(widen(self.reg(towers["reg"])), 4)
+        if not self.centerness:
+            return logits, regression, regression[..., :0].detach()
+        centerness = rows_of(widen(self.centre(towers[self.centerness])), 1)
+        return logits, regression * self.scales[level], centerness
+
+    def _train(
+        self,
+        levels: Sequence[Tensor],
+        regression: Tensor,
+        centerness: Tensor,
+        anchors: Anchors,
+        batch: Batch,
+        truth: Truth,
+    ) -> Losses:
+        logits = torch.cat(list(levels), 1)
+        matches = matching.match_batch(self.matcher, anchors, truth, batch)
+        images, rows = (matches >= 0).nonzero(as_tuple=True)
+        matched = matches[images, rows]
+        focal = focal_loss(
+            logits, matches != matching.IGNORED, logits[images, rows, truth.labels[images, matched]]
+        )
+        positives = Positives(
+            anchors.boxes[rows],
+            truth.boxes[images, matched],
+            regression[images, rows],
+            centerness[images, rows],
+        )
+        return self.losses(focal, positives, (matches >= 0).sum(1).to(focal))
+
+    def _detect(
+        self,
+        levels: Sequence[Tensor],
+        regression: Tensor,
+        centerness: Tensor,
+        anchors: Anchors,
+        batch: Batch,
+    ) -> list[Detections]:
+        tops = [
+            self._best(logits, level.first)
+            for logits, level in zip(levels, anchors.levels, strict=True)
+        ]
+        scores, rows, labels = (torch.cat(part, 1) for part in zip(*tops, strict=True))
+        boxes = batch.clip(self.decode(anchors.boxes[rows], take(regression, rows)))
+        kept = ((scores > self.selection.score_threshold) & has_area(boxes)).nonzero(as_tuple=True)
+        scores = scores * take(centerness, rows).sigmoid().prod(2)
+        return self.selection(kept[0], len(boxes), boxes[kept], scores[kept], labels[kept])
+
+    def _best(self, logits: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A level's top scores, with their anchors and labels. They all lie in its top anchors."""
+        rows = logits.amax(2).topk(min(self.candidates, logits.shape[1])).indices
+        shortlist = take(logits, rows).flatten(1)
+        best, places = shortlist.topk(min(self.candidates, shortlist.shape[1]))
+        return best.sigmoid(), first + rows.gather(1, places // self.classes), places % self.classes
+
+
+def _centerness_losses(
+    focal: Tensor, positives: Positives, count: Tensor, box_losses: Tensor, least_weight: float
+) -> Losses:
+    sides = distances_to_sides(centres_and_sizes(positives.anchors)[0], positives.boxes)
+    near, far = sides[:, :2].minimum(sides[:, 2:]), sides[:, :2].maximum(sides[:, 2:])
+    targets = (near / far).prod(1).sqrt()
+    count, weight = mean_over_ranks(torch.stack([count, targets.sum()]))
+    centerness = F.binary_cross_entropy_with_logits(
+        positives.centerness[:, 0], targets, reduction="sum"
+    )
+    return {
+        "loss_cls": focal / count.clamp(min=1),
+        "loss_bbox": (box_losses * targets).sum() / weight.clamp(min=least_weight),
+        "loss_centerness": centerness / count.clamp(min=1),
+    }
+
+
+class RetinaHead(DenseHead):
+    grid = AnchorGrid(STRIDES, [4 * 2 ** (i / 3) for i in range(3)], (0.5, 1, 2))
+    matcher = matching.MaxIoU(0.5, 0.4, 0.0)
+    centerness = None
+
+    def decode(self, anchors: Tensor, regression: Tensor) -> Tensor:
+        return DeltaCoder().decode(anchors, regression)
+
+    def losses(self, focal: Tensor, positives: Positives, per_image: Tensor) -> Losses:
+        errors = positives.regression - DeltaCoder().encode(positives.anchors, positives.boxes)
+        count = per_image.clamp(min=1).sum()
+        return {"loss_cls": focal / count, "loss_bbox": l1_loss(errors) / count}
+
+
+class FCOSHead(DenseHead):
+    grid = AnchorGrid(STRIDES, (0,), centre=0.5)  # anchors of no size are points
+    matcher = staticmethod(matching.match_fcos)
+    centerness = "cls"
+
+    def decode(self, anchors: Tensor, regression: Tensor) -> Tensor:
+        distances = regression.exp()
+        return anchors + torch.cat([-distances[..., :2], distances[..., 2:]], -1)
+
+    def losses(self, focal: Tensor, positives: Positives, per_image: Tensor) -> Losses:
+        targets = distances_to_sides(positives.anchors[:, :2], positives.boxes)
+        box_losses = log_iou_loss(positives.regression.exp(), targets)
+        return _centerness_losses(focal, positives, per_image.sum(), box_losses, 1e-6)
+
+
+class ATSSHead(DenseHead):
+    grid = AnchorGrid(STRIDES, (8,))
+    matcher = staticmethod(matching.match_atss)
+    centerness = "reg"
+
+    def decode(self, anchors: Tensor, regression: Tensor) -> Tensor:
+        return DeltaCoder(0.1, 0.2).decode(anchors, regression)
+
+    def losses(self, focal: Tensor, positives: Positives, per_image: Tensor) -> Losses:
+        boxes = self.decode(positives.anchors, positives.regression)
+        box_losses = 2 * generalized_box_iou_loss(boxes, positives.boxes)
+        return _centerness_losses(focal, positives, per_image.clamp(min=1).sum(), box_losses, 1)

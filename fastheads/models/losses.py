@@ -1,0 +1,60 @@
+"""The losses that torch and torchvision lack, or compute with more passes than they need."""
+
+import math
+
+import torch
+import torch.distributed
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastheads.arguments import compute_dtype
+
+Losses = dict[str, Tensor]
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(compute_dtype(tensor.dtype))
+
+
+def mean_over_ranks(value: Tensor) -> Tensor:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        value = value / torch.distributed.get_world_size()
+        torch.distributed.all_reduce(value)
+    return value
+
+
+def focal_loss(logits: Tensor, counted: Tensor, true_logits: Tensor) -> Tensor:
+    """Summed, with alpha 0.25 and gamma 2, over the `counted` rows of `[..., C]` logits.
+
+    `true_logits` are those of them whose target is 1. Taking every logit as a negative and then
+    correcting those few needs no one-hot targets, and a third of the passes.
+    """
+
+    def as_negative(values: Tensor) -> Tensor:
+        return F.softplus(values) * values.sigmoid().square()
+
+    correction = 0.25 * as_negative(-true_logits) - 0.75 * as_negative(true_logits)
+    return 0.75 * (as_negative(logits).sum(-1) * counted).sum() + correction.sum()
+
+
+def l1_loss(errors: Tensor, beta: float = 0.0) -> Tensor:
+    """Summed, and quadratic below `beta`."""
+    return F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=beta)
+
+
+def balanced_l1_loss(errors: Tensor) -> Tensor:
+    """Libra R-CNN's, summed, with alpha 0.5, gamma 1.5 and beta 1."""
+    alpha, gamma = 0.5, 1.5
+    b, size = math.expm1(gamma / alpha), errors.abs()
+    inlier = alpha / b * (b * size + 1) * torch.log1p(b * size) - alpha * size
+    return torch.where(size < 1, inlier, gamma * size + gamma / b - alpha).sum()
+
+
+def log_iou_loss(distances: Tensor, targets: Tensor) -> Tensor:
+    """For each pair of boxes around one point, given as its distances to their four sides."""
+
+    def area(sides: Tensor) -> Tensor:
+        return (sides[:, 0] + sides[:, 2]) * (sides[:, 1] + sides[:, 3])
+
+    overlap = area(distances.minimum(targets))
+    return -(overlap / (area(distances) + area(targets) - overlap)).clamp(min=1e-6).log()

@@ -1,0 +1,109 @@
+"""Matching anchors, points or proposals to the annotated boxes.
+
+A match is the index of a box, or NEGATIVE, or IGNORED.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastheads.models.anchors import Anchors
+from fastheads.models.batch import Batch, Size, Truth, on_device
+from fastheads.models.boxes import centres_and_sizes
+
+NEGATIVE, IGNORED = -1, -2
+FAR_BOX = (-9e4, -9e4, -8e4, -8e4)
+
+# Takes the anchors, an image's boxes, of which there is at least one, and its size.
+Matcher = Callable[[Anchors, Tensor, Size], Tensor]
+
+
+def match_batch(matcher: Matcher, anchors: Anchors, truth: Truth, batch: Batch) -> Tensor:
+    """`[B, N]`. An image at a time, since its IoU table alone can take hundreds of megabytes."""
+    rows = []
+    for image, size in enumerate(batch.sizes):
+        # With no boxes, one far outside the image makes every usable anchor a negative.
+        boxes = truth.of_image(image) if truth.counts[image] else on_device([FAR_BOX], batch.limits)
+        rows.append(matcher(anchors, boxes, size))
+    return torch.stack(rows)
+
+
+@dataclass
+class MaxIoU:
+    """Each box also gets its best anchors, if their IoU is above `rescue`."""
+
+    positive: float
+    negative: float
+    rescue: float
+    inside_only: bool = False  # ignore the anchors that cross the image's border
+
+    def __call__(self, anchors: Anchors, boxes: Tensor, size: Size) -> Tensor:
+        usable = anchors.present(size)
+        if self.inside_only:
+            x1, y1, x2, y2 = anchors.boxes.unbind(1)
+            usable &= (x1 >= 0) & (y1 >= 0) & (x2 < size[1]) & (y2 < size[0])
+        ious = anchors.iou(boxes).mul_(usable)
+        best = ious.amax(0)
+        # As floats, since reductions that give indices are many times slower.
+        numbers = torch.arange(1, len(boxes) + 1, dtype=ious.dtype, device=ious.device)[:, None]
+        first_best = len(boxes) - torch.eq(ious, best, out=torch.empty_like(ious)).mul_(
+            numbers.flip(0)
+        ).amax(0)
+        matches = torch.where(
+            best >= self.positive, first_best, torch.where(best < self.negative, NEGATIVE, IGNORED)
+        )
+        peaks = ious.amax(1, keepdim=True)
+        rescuer = ious.eq_(peaks).mul_(numbers * ((peaks >= self.rescue) & (peaks > 0))).amax(0)
+        return torch.where(usable, torch.where(rescuer > 0, rescuer - 1, matches), IGNORED).long()
+
+
+def distances_to_sides(points: Tensor, boxes: Tensor) -> Tensor:
+    """Left, top, right and bottom; all positive inside the box."""
+    return torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], -1)
+
+
+FCOS_RANGES = (-1, 64, 128, 256, 512, math.inf)
+
+
+def match_fcos(anchors: Anchors, boxes: Tensor, size: Size) -> Tensor:
+    """The smallest box around a point whose furthest side is within its level's range."""
+    areas = centres_and_sizes(boxes)[1].prod(1)[:, None, None]
+    matches = []
+    for index, level in enumerate(anchors.levels):
+        (left, right), (top, bottom) = (
+            (points[:, 0, 0] - boxes[:, axis, None], boxes[:, axis + 2, None] - points[:, 0, 0])
+            for axis, points in enumerate((level.xs, level.ys))
+        )
+        inside = ((top > 0) & (bottom > 0))[:, :, None] & ((left > 0) & (right > 0))[:, None]
+        reach = top.maximum(bottom)[:, :, None].maximum(left.maximum(right)[:, None])
+        fits = inside & (reach >= FCOS_RANGES[index]) & (reach <= FCOS_RANGES[index + 1])
+        smallest, which = torch.where(fits, areas, math.inf).flatten(1).min(0)
+        matches.append(torch.where(smallest < math.inf, which, NEGATIVE))
+    return torch.cat(matches)
+
+
+ATSS_CANDIDATES = 9
+
+
+def match_atss(anchors: Anchors, boxes: Tensor, size: Size) -> Tensor:
+    """Of each level's nearest anchors, those inside the box with an IoU of at least mean + std."""
+    centres = centres_and_sizes(boxes)[0]
+    nearest = []
+    for level in anchors.levels:
+        rows, columns = level.cells_within(size)
+        dy = level.ys[:rows, 0].mean(1) - centres[:, 1, None]
+        dx = level.xs[:columns, 0].mean(1) - centres[:, 0, None]
+        distances = (dx[:, None].square() + dy[:, :, None].square()).flatten(1)
+        cells = distances.topk(min(ATSS_CANDIDATES, rows * columns), largest=False).indices
+        nearest.append(level.first + cells // columns * len(level.xs) + cells % columns)
+    candidates = torch.cat(nearest, 1)
+    ious = anchors.iou(boxes).gather(1, candidates)
+    points = centres_and_sizes(anchors.boxes[candidates])[0]
+    chosen = ious >= ious.mean(1, keepdim=True) + ious.std(1, keepdim=True)
+    chosen &= distances_to_sides(points, boxes[:, None]).amin(2) > 0.01
+    claims = ious.new_full((len(boxes), len(anchors.boxes)), -1)
+    best, which = claims.scatter_(1, candidates, torch.where(chosen, ious, -1)).max(0)
+    return torch.where(anchors.present(size), torch.where(best >= 0, which, NEGATIVE), IGNORED)

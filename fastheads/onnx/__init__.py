@@ -1,0 +1,47 @@
+"""Export to ONNX, with the fused ops written as standard operators."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fastheads.onnx.translations import TRANSLATIONS
+
+LEAST_OPSET = 19  # the first with DeformConv
+
+
+def export(
+    model: torch.nn.Module, args: Any, path: str | os.PathLike[str] | None, **kwargs: Any
+) -> Any:
+    """`torch.onnx.export`, with its keyword arguments. Both of its exporters work."""
+    if kwargs.get("opset_version") is None:
+        kwargs["opset_version"] = 20
+    if kwargs["opset_version"] < LEAST_OPSET:
+        raise ValueError(f"opset_version must be at least {LEAST_OPSET}, which has DeformConv")
+    if not kwargs.get("dynamo", True):
+        with _torchscript_translations():
+            return torch.onnx.export(model, args, path, **kwargs)
+    from fastheads.onnx.builders import for_dynamo
+
+    table = {
+        getattr(torch.ops.fastheads, name).default: for_dynamo(translation, kwargs["opset_version"])
+        for name, translation in TRANSLATIONS.items()
+    }
+    table |= kwargs.pop("custom_translation_table", None) or {}
+    return torch.onnx.export(model, args, path, custom_translation_table=table, **kwargs)
+
+
+@contextmanager
+def _torchscript_translations() -> Iterator[None]:
+    from fastheads.onnx.builders import for_torchscript
+
+    for name, translation in TRANSLATIONS.items():
+        symbolic = for_torchscript(translation, getattr(torch.ops.fastheads, name).default)
+        torch.onnx.register_custom_op_symbolic(f"fastheads::{name}", symbolic, LEAST_OPSET)
+    try:
+        yield
+    finally:
+        for name in TRANSLATIONS:
+            torch.onnx.unregister_custom_op_symbolic(f"fastheads::{name}", LEAST_OPSET)
