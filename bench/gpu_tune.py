@@ -27,6 +27,7 @@ USES = {
 
 
 def milliseconds(workload: Workload, backward: bool, settings: Settings) -> float:
+    assert workload.expected is not None
     (prepare,) = workload.contenders[0].variants.values()
     with fastheads.backend("triton"):
         runner = measure.captured(prepare(backward)) if settings.graph else prepare(backward)

@@ -40,6 +40,9 @@ class GatedPointwise {
 
   void forward(const Tensor& output) const {
     for_bundles([&](const Bundle& bundle, int thread) {
+      if (call_.pool_dim == 1 && call_.x.stride[1] == 1 && call_.x.size[1] >= kLeastRow) {
+        return forward_rows(bundle, output, thread);
+      }
       T* const x = x_scratch_[thread];
       copy_strips<true>(call_.x, bundle, x);
       for (Index i = 0; i < bundle.strips.size(); ++i) {
@@ -94,11 +97,18 @@ class GatedPointwise {
   // Steps in one partial sum. It bounds rounding error, and keeps the loop over units in L1.
   static constexpr Index kBlock = 128;
   static constexpr Index kBundleSteps = 8192;
+  static constexpr Index kLeastRow = 256;  // shorter rows do not repay summing across the lanes
 
   // Forward evaluates relu(w x + b) as bend * max(x, knee) + slope * x + intercept. The linear
   // terms of all units add up to one, which leaves two operations for each unit and element.
   struct Hinge {
     T knee, bend, slope, intercept;
+
+    // The sum over `count` elements, from the sums of max(x, knee) and of x.
+    template <typename Value>
+    FH_INLINE Value total(Value bent, Value sum, Index count) const {
+      return bend * bent + slope * sum + intercept * T(count);
+    }
 
     static Hinge of(T w, T b) {
       if (std::abs(w) <= T(1e-20) * std::abs(b)) return {0, 0, b > 0 ? w : 0, greater(b, T(0))};
@@ -135,8 +145,9 @@ class GatedPointwise {
   }
 
   // A NaN value stays NaN.
-  static FH_INLINE V at_least(T floor, V value) {
-    const V floors = floor - V{};
+  template <typename Value>
+  static FH_INLINE Value at_least(T floor, Value value) {
+    const Value floors = floor - Value{};
     return floors > value ? floors : value;
   }
 
@@ -236,8 +247,7 @@ class GatedPointwise {
           Unit& unit = strip.units[first + j];
           FH_UNROLL for (int v = 0; v < kVectors; ++v) {
             unit.mean.parts[v] +=
-                share * (unit.hinge.bend * bent[j].parts[v] + unit.hinge.slope * sum.parts[v] +
-                         unit.hinge.intercept * T(block.size()));
+                share * unit.hinge.total(bent[j].parts[v], sum.parts[v], block.size());
           }
         }
       }
@@ -291,8 +301,9 @@ class GatedPointwise {
     }
   }
 
-  void write_outputs(const Strip& strip) const {
-    Lanes slope{}, intercept{};
+  // Sums the hinges' linear terms into `slope` and `intercept`, and moves their bends into the
+  // gains.
+  void fold_hinges(const Strip& strip, Lanes& slope, Lanes& intercept) const {
     for (int v = 0; v < kVectors; ++v) {
       for (Unit* unit = strip.units; unit < strip.units + units_; ++unit) {
         slope.parts[v] += unit->gain.parts[v] * unit->hinge.slope;
@@ -302,6 +313,82 @@ class GatedPointwise {
       slope.parts[v] += 1;
       if (call_.b2) intercept.parts[v] += *call_.b2.at<T>();
     }
+  }
+
+  static T& lane(Lanes& lanes, Index pool) { return reinterpret_cast<T*>(lanes.parts)[pool]; }
+
+  // AFE's pools are rows. Forward takes long ones as they lie, in vectors along each, and puts only
+  // the gates across the lanes: transposing into a strip would cost a third of its time.
+  void forward_rows(const Bundle& bundle, const Tensor& output, int thread) const {
+    const Index first = bundle.strips.begin * kWidth, rows = lesser(kWidth, pools_ - first);
+    const Strip strip = open_strip(bundle, nullptr, nullptr, thread);
+    for (Index row = 0; call_.eca && row < rows; ++row) {
+      average_row(strip, row, call_.x.at<T>(first + row));
+    }
+    compute_gates(strip);
+    Lanes slope{}, intercept{};
+    fold_hinges(strip, slope, intercept);
+    for (Index row = 0; row < rows; ++row) {
+      const T* x = call_.x.at<T>(first + row);
+      T* y = output.at<T>(first + row);
+      for_packs<T, 6>(0, strip.steps, [&](auto sum, Index i) FH_INLINE_LAMBDA {
+        constexpr int kParts = sizeof(sum.parts) / sizeof(sum.parts[0]);
+        auto values = sum;
+        values.read(x + i);
+        FH_UNROLL for (int v = 0; v < kParts; ++v) {
+          sum.parts[v] = lane(slope, row) * values.parts[v] + lane(intercept, row);
+        }
+        for (Unit* unit = strip.units; unit < strip.units + units_; ++unit) {
+          FH_UNROLL for (int v = 0; v < kParts; ++v) {
+            sum.parts[v] += lane(unit->gain, row) * at_least(unit->hinge.knee, values.parts[v]);
+          }
+        }
+        sum.write(y + i);
+      });
+    }
+  }
+
+  void average_row(const Strip& strip, Index row, const T* x) const {
+    constexpr int kTogether = 4;  // units that share each load of x
+    for_groups({0, strip.steps}, kBlock * kWidth, [&](Index, Range block) {
+      // Adds term(value) over the block into totals[0 .. N).
+      const auto sum_terms = [&](auto& totals, auto&& term) FH_INLINE_LAMBDA {
+        constexpr int N = sizeof(totals) / sizeof(T);
+        V sums[N][2] = {};
+        for_packs<T, 2>(block.begin, block.end, [&](auto values, Index i) FH_INLINE_LAMBDA {
+          values.read(x + i);
+          FH_UNROLL for (int j = 0; j < N; ++j) {
+            if constexpr (values.kWidth == 1) {
+              totals[j] += term(j, values.parts[0]);
+            } else {
+              FH_UNROLL for (int v = 0; v < values.kWidth / kLanes<T>; ++v) {
+                sums[j][v] += term(j, values.parts[v]);
+              }
+            }
+          }
+        });
+        FH_UNROLL for (int j = 0; j < N; ++j) totals[j] += sum_lanes<T>(sums[j][0] + sums[j][1]);
+      };
+      T sum[1] = {};
+      sum_terms(sum, [](int, auto value) FH_INLINE_LAMBDA { return value; });
+      for (Index first = 0; first < units_; first += kTogether) {
+        T knees[kTogether], bent[kTogether] = {};
+        FH_UNROLL for (int j = 0; j < kTogether; ++j) {
+          knees[j] = strip.units[lesser(first + j, units_ - 1)].hinge.knee;
+        }
+        sum_terms(bent,
+                  [&](int j, auto value) FH_INLINE_LAMBDA { return at_least(knees[j], value); });
+        for (Index j = first; j < lesser(first + kTogether, units_); ++j) {
+          lane(strip.units[j].mean, row) +=
+              strip.units[j].hinge.total(bent[j - first], sum[0], block.size()) / T(strip.steps);
+        }
+      }
+    });
+  }
+
+  void write_outputs(const Strip& strip) const {
+    Lanes slope{}, intercept{};
+    fold_hinges(strip, slope, intercept);
     for_vectors<8>({0, strip.steps}, [&](auto count, Index i) FH_INLINE_LAMBDA {
       T* x = strip.x + i;
       V sums[count.value];

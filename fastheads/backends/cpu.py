@@ -13,7 +13,7 @@ from fastheads.arguments import HALF_DTYPES, compute_dtype
 from fastheads.backends import native
 from fastheads.calls import Call, DeformCall, RoiCall, map_call, tensors_of
 
-HUGE_PAGE_WORTH_BYTES = 4 << 20
+HUGE_PAGE_WORTH_BYTES = 8 << 20
 
 
 def load() -> native.Loaded:
@@ -78,7 +78,7 @@ def _result_buffer(result: Tensor, call: Call) -> Tensor:
     dtype = compute_dtype(call.lead.dtype)
     buffer = result if result.dtype == dtype else torch.empty_like(result, dtype=dtype)
     if buffer.nbytes >= HUGE_PAGE_WORTH_BYTES:
-        for tensor in (buffer, result):
+        for tensor in (buffer,) if buffer is result else (buffer, result):
             _module().advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return buffer
 

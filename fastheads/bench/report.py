@@ -32,8 +32,12 @@ def as_text(results: Results) -> str:
         lines.append(line.format("", "ms", "ratio", "peak extra MB", "error", "").rstrip())
         for row in case["rows"]:
             memory = "-" if row["workspace_mb"] is None else f"{row['workspace_mb']:,.1f}"
-            error = "floor" if row["error"] is None else f"{row['error']:.0e}"
-            note = row["variant"] + ("" if row["agrees"] else " (its result differs)")
+            error = "-" if row["error"] is None else f"{row['error']:.0e}"
+            note = (
+                ("floor " if row["role"] == "floor" else "")
+                + row["variant"]
+                + ("" if row["agrees"] else " (its result differs)")
+            )
             cells = (
                 row["name"],
                 number(row["ms"]),
@@ -52,10 +56,10 @@ def draw(results: Results, path: Path) -> None:
 
     cases = results["cases"]
     columns = len({case["mode"] for case in cases})
-    rows = len(cases) // columns
+    rows = -(-len(cases) // columns)
     figure = Figure(figsize=(6.5 * columns, 2.1 * rows + 0.5), layout="constrained")
     figure.suptitle(hardware(results), fontsize=8, wrap=True)
-    for axes, case in zip(figure.subplots(rows, columns, squeeze=False).flat, cases, strict=True):
+    for axes, case in zip(figure.subplots(rows, columns, squeeze=False).flat, cases, strict=False):
         entries = case["rows"][::-1]
         times = [row["ms"] for row in entries]
         colours = [COLOURS[row["role"]] for row in entries]

@@ -18,6 +18,7 @@ from fastheads.bench.workload import Contender, Runner, Settings, Workload, inst
 # Of the relative L2 error. In float32, a GPU may be using TF32.
 TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 CPU_FLOAT32_TOLERANCE = 1e-3
+PEER_TOLERANCE = 2e-2  # float32 positions cross cell borders, where offset gradients jump
 SLOW_SECONDS = 1.0  # a call this long needs no warm-up, and gets three rounds
 PEER_PACKAGES = ["torchvision", "onnxruntime", "openvino", "deformops"]
 
@@ -60,8 +61,9 @@ def run(
     workloads: Iterable[Workload], settings: Settings, progress: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
     for workload in workloads:
-        for backward in (False, True)[: 1 + settings.backward]:
-            yield run_case(workload, backward, settings, progress)
+        for backward in workload.passes:
+            if settings.backward or not backward:
+                yield run_case(workload, backward, settings, progress)
         torch.compiler.reset()  # or its limit on recompiles would quietly fall back to eager
 
 
@@ -74,7 +76,9 @@ def run_case(
     tolerance = workload.tolerance or (
         CPU_FLOAT32_TOLERANCE if exact else TOLERANCES[settings.dtype]
     )
-    expected = [result.detach() for result in workload.expected(backward)()]
+    expected = (
+        [result.detach() for result in workload.expected(backward)()] if workload.expected else []
+    )
     entries, skipped = [], {}
     for contender in filter(lambda c: _takes_part(c, backward, settings), workload.contenders):
         progress(f"  checking {contender.name}")
@@ -104,7 +108,10 @@ def run_case(
                 entry.times.append(
                     measure.burst(entry.runner, settings.device, entry.estimate, length)
                 )
-    rows = [_row(entry, backward, tolerance, settings) for entry in entries]
+    rows = [
+        _row(entry, backward, tolerance, settings, workload.expected is not None)
+        for entry in entries
+    ]
     return {
         "op": workload.op,
         "shape": workload.shape,
@@ -137,7 +144,7 @@ def _try(
     start = time.perf_counter()
     results = runner()
     estimate = time.perf_counter() - start
-    error = None if contender.role == "floor" else relative_error(results, expected)
+    error = None if contender.role == "floor" or not expected else relative_error(results, expected)
     del results
     if (
         estimate < SLOW_SECONDS
@@ -162,9 +169,11 @@ def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> flo
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 
-def _row(entry: Entry, backward: bool, tolerance: float, settings: Settings) -> dict[str, Any]:
+def _row(
+    entry: Entry, backward: bool, tolerance: float, settings: Settings, measure_memory: bool
+) -> dict[str, Any]:
     contender = entry.contender
-    if settings.graph:
+    if settings.graph or not measure_memory:
         memory = None
     elif contender.uses_torch_memory:
         memory = measure.torch_workspace(entry.runner, settings.device)
@@ -177,5 +186,5 @@ def _row(entry: Entry, backward: bool, tolerance: float, settings: Settings) -> 
         "ms": round(1e3 * statistics.median(entry.times), 4),
         "workspace_mb": None if memory is None else round(memory / 1e6, 2),
         "error": None if entry.error is None else float(f"{entry.error:.2g}"),
-        "agrees": entry.error is None or entry.error <= tolerance,
+        "agrees": entry.error is None or entry.error <= max(tolerance, PEER_TOLERANCE),
     }

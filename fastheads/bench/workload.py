@@ -51,9 +51,10 @@ class Workload:
 
     op: str
     shape: str
-    expected: Callable[[bool], Runner]
+    expected: Callable[[bool], Runner] | None
     contenders: list[Contender] = field(default_factory=list)
     tolerance: float | None = None
+    passes: Sequence[bool] = (False, True)  # without backward, and with it
 
 
 def installed(package: str) -> bool:

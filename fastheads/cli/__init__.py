@@ -4,11 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fastheads.cli import bench, info
+from fastheads.cli import bench, evaluate, info, inspect, predict, train
 from fastheads.errors import InputError
 
-COMMANDS = {"info": info, "bench": bench}
-EXTRAS = {"bench": "bench"}
+COMMANDS = {
+    "info": info,
+    "bench": bench,
+    "inspect": inspect,
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -25,8 +31,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         COMMANDS[options.command].run(options)
     except (InputError, OSError) as error:
         sys.exit(f"fastheads {options.command}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
     except ModuleNotFoundError as error:
-        extra = EXTRAS.get(options.command, "train")
+        extra = "bench" if options.command == "bench" else "train"
         sys.exit(
             f"fastheads {options.command} needs {error.name}: install fastheads with its [{extra}] extra"
         )

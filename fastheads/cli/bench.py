@@ -8,21 +8,23 @@ from pathlib import Path
 
 import torch
 
-from fastheads.cli.options import positive_int
+from fastheads.cli.options import add_device, device_of, positive_int
 from fastheads.errors import InputError
 from fastheads.ops import __all__ as OPS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add(
+        "--suite",
+        choices=["ops", "papers", "drop-in"],
+        default="ops",
+        help="the ops (default), the papers' modules and detectors, or accelerate()",
+    )
     add("--ops", nargs="+", choices=OPS, default=OPS, metavar="OP", help=f"any of {', '.join(OPS)}")
     add("--quick", action="store_true", help="forward only, and fewer rounds")
     add("--size", choices=["full", "tiny"], default="full", help="tiny only checks that all runs")
-    add(
-        "--device",
-        default="cuda" if torch.cuda.is_available() else "cpu",
-        help="default: %(default)s",
-    )
+    add_device(parser)
     add(
         "--dtype",
         choices=["float32", "float16", "bfloat16"],
@@ -45,9 +47,9 @@ def run(options: argparse.Namespace) -> None:
     from fastheads.bench.workload import Settings
 
     _check_outputs(options)
-    device = _device(options.device)
-    if options.graph and device.type != "cuda":
-        raise InputError("--graph needs a GPU")
+    device = device_of(options.device)
+    if options.graph and (device.type != "cuda" or options.suite != "ops"):
+        raise InputError("--graph needs a GPU, and the suite of ops")
     if options.threads:
         torch.set_num_threads(options.threads)
     if device.type == "cuda":
@@ -64,7 +66,14 @@ def run(options: argparse.Namespace) -> None:
         skip=tuple(options.skip),
     )
     results = suite.describe(settings, source)
-    for case in suite.run(suite.op_workloads(options.ops, settings, source), settings, _progress):
+    if options.suite == "ops":
+        workloads = suite.op_workloads(options.ops, settings, source)
+    else:
+        from fastheads.bench import modules
+
+        make = modules.paper_workloads if options.suite == "papers" else modules.drop_in_workloads
+        workloads = make(settings, source)
+    for case in suite.run(workloads, settings, _progress):
         results["cases"].append(case)
         if options.json:  # after each case, so that an interrupted run keeps what it measured
             options.json.write_text(json.dumps(results, indent=1) + "\n")
@@ -75,13 +84,6 @@ def run(options: argparse.Namespace) -> None:
 
 def _progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
-
-
-def _device(name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
 
 
 def _check_outputs(options: argparse.Namespace) -> None:

@@ -2,8 +2,31 @@
 
 import argparse
 
+import torch
+
+from fastheads.errors import InputError
+
 
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive whole number, got {text!r}")
     return int(text)
+
+
+def fraction(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 1, got {text!r}")
+    return float(text)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
+
+
+def device_of(name: str | None) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from fastheads.errors import InputError
@@ -23,6 +23,16 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the image {path}: {error}") from error
+
+
+def read_size(path: Path) -> tuple[int, int]:
+    """The upright width and height, from the header."""
+    with _opened(path) as image:
+        # Asking a PNG for EXIF data that did not come before its pixels would decode them all.
+        has_exif = image.format != "PNG" or "exif" in image.info
+        sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        turned = sideways and image.format != "TIFF"  # Pillow gives a TIFF's size upright
+        return (image.height, image.width) if turned else image.size
 
 
 def read_image(path: Path) -> Tensor:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from fastheads.categories import Category
 from fastheads.errors import InputError
 from fastheads.files import replacing
-from fastheads.models.detectors import Category, Detector
+from fastheads.models.detectors import Detector
 from fastheads.models.zoo import create_model
 
 FORMAT_VERSION = 1

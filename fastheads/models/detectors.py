@@ -1,10 +1,11 @@
 """The one-stage and two-stage skeletons."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
+from fastheads.categories import Category
 from fastheads.models.backbone import Backbone
 from fastheads.models.batch import Batch, Truth
 from fastheads.models.boxes import Detections, Selection
@@ -12,13 +13,6 @@ from fastheads.models.dense_heads import DenseHead
 from fastheads.models.losses import Losses
 from fastheads.models.roi_heads import RoIHeads
 from fastheads.models.rpn import RPN
-
-
-class Category(NamedTuple):
-    """What a label stands for. `id` is the one in the annotation file."""
-
-    id: int | str
-    name: str
 
 
 class Detector(nn.Module):

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastheads.categories import Category
 from fastheads.errors import InputError
 from fastheads.models.checkpoint import read_tensors
-from fastheads.models.detectors import Category, Detector
+from fastheads.models.detectors import Detector
 from fastheads.models.zoo import STAGES, base_of, create_model
 
 # The first pattern that matches the start of a key renames it. _rename fills in the braces.

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
+from fastheads.categories import Category
 from fastheads.models.backbone import Backbone
 from fastheads.models.boxes import DeltaCoder, Selection
 from fastheads.models.dense_heads import ATSSHead, FCOSHead, RetinaHead
-from fastheads.models.detectors import Category, Detector, OneStage, TwoStage
+from fastheads.models.detectors import Detector, OneStage, TwoStage
 from fastheads.models.losses import balanced_l1_loss, l1_loss
 from fastheads.models.matching import MaxIoU
 from fastheads.models.necks import FPN, BalancedPyramid, StridedLevels

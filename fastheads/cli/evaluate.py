@@ -1,0 +1,68 @@
+"""Score a checkpoint, or a file of detections, with the COCO metrics."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from fastheads.cli.options import add_device, device_of, positive_int
+from fastheads.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--annotations", type=Path, required=True, help="COCO JSON or Global Wheat CSV")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--checkpoint", type=Path, help="a model to run on the images")
+    source("--detections", type=Path, help="a COCO results file")
+    add("--images", type=Path, help="image folder; default: the annotation file's")
+    add(
+        "--max-detections",
+        type=positive_int,
+        help="of an image; default: 100, or a checkpoint's higher limit",
+    )
+    add_device(parser)
+    add("--json", action="store_true", help="print an object of fractions")
+
+
+def run(options: argparse.Namespace) -> None:
+    from fastheads.data import evaluation
+    from fastheads.data.dataset import DetectionSet, usable
+    from fastheads.data.reading import read_annotations
+
+    limit = options.max_detections or 100
+    if limit <= 10:
+        raise InputError("--max-detections must be above 10, the limit of AR10")
+    if options.detections:
+        annotations = usable(read_annotations(options.annotations))
+        results = evaluation.read_results(options.detections, annotations)
+    else:
+        from fastheads.models import load
+        from fastheads.training.inference import detect_in
+
+        device = device_of(options.device)
+        dataset, model = (
+            DetectionSet.read(options.annotations, options.images),
+            load(options.checkpoint).to(device),
+        )
+        limit = model.selection.max_detections = options.max_detections or max(
+            limit, model.selection.max_detections
+        )
+        annotations = dataset.annotations
+        labels = evaluation.label_map(model.categories, annotations)
+        results = detect_in(
+            model, dataset, range(len(dataset)), labels, 4 * (device.type == "cuda"), True
+        )
+    scores = evaluation.score(annotations, results, limit)
+    print(json.dumps(scores, indent=1) if options.json else _as_text(scores))
+
+
+def _as_text(scores: dict[str, Any]) -> str:
+    def lines(values: dict[str, Any]) -> list[str]:
+        return [
+            f"  {name:<24} {'-' if value is None else f'{value:.4f}'}"
+            for name, value in values.items()
+            if not isinstance(value, dict)
+        ]
+
+    return "\n".join(["COCO metrics", *lines(scores), "AP by class", *lines(scores["per_class"])])

@@ -1,0 +1,49 @@
+"""Running a detector over image files."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from fastheads.data.dataset import DetectionSet
+from fastheads.data.evaluation import Results
+from fastheads.models.boxes import Detections
+from fastheads.models.detectors import Detector
+
+
+@torch.no_grad()
+def detect(model: Detector, pixels: Tensor) -> Detections:
+    """One image at a time: the padding in a batch would make results depend on the other images."""
+    (found,) = model([pixels.to(model.backbone.mean.device, non_blocking=True) / 255])
+    return {key: value.cpu() for key, value in found.items()}
+
+
+def as_xywh(boxes: Tensor) -> np.ndarray:
+    corners = boxes.double().numpy()
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def detect_in(
+    model: Detector,
+    dataset: DetectionSet,
+    indices: Iterable[int],
+    labels: np.ndarray,
+    workers: int,
+    progress: bool,
+) -> Results:
+    """`labels` maps the model's labels to those of the data set, or to -1."""
+    batches, parts = [[(index, False)] for index in indices], []
+    loader = dataset.load(batches, workers)
+    for (sample,) in tqdm(loader, "evaluating", len(batches), leave=False, disable=not progress):
+        found = detect(model, sample.pixels)
+        theirs = labels[found["labels"].numpy()]
+        columns = (
+            np.full(len(theirs), sample.index),
+            theirs,
+            as_xywh(found["boxes"]),
+            found["scores"].numpy(),
+        )
+        parts.append(Results(*(column[theirs >= 0] for column in columns)))
+    return Results.joined(parts)

@@ -1,0 +1,52 @@
+"""The files of a run."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+import yaml
+from matplotlib.figure import Figure
+
+from fastheads.files import replacing
+from fastheads.training.options import Options
+
+OPTIONS, LAST, BEST = "options.yaml", "last.pt", "best.pt"
+History = list[dict[str, Any]]  # a row of numbers for each finished epoch
+
+
+def write_options(folder: Path, options: Options) -> None:
+    with replacing(folder / OPTIONS) as stream:
+        yaml.safe_dump(options.as_plain(), stream, encoding="utf-8", sort_keys=False)
+
+
+def write_metrics(folder: Path, history: History) -> None:
+    table = io.StringIO()
+    columns = list(dict.fromkeys(key for row in history for key in row))
+    writer = csv.DictWriter(table, columns)
+    writer.writeheader()
+    writer.writerows(history)
+    with replacing(folder / "metrics.csv") as stream:
+        stream.write(table.getvalue().encode())
+
+    panels = {
+        "Training loss": [column for column in columns if "loss" in column],
+        "Validation AP": [column for column in columns if column in ("AP", "AP50", "AP75")],
+    }
+    panels = {title: curves for title, curves in panels.items() if curves}
+    figure = Figure(figsize=(5 * len(panels), 3.5), layout="constrained")
+    for axes, (title, curves) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
+        for curve in curves:
+            axes.plot(
+                [row["epoch"] for row in history],
+                [row.get(curve) for row in history],
+                ".-",
+                label=curve,
+            )
+        axes.set(title=title, xlabel="epoch", ylim=(0, None))
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.legend(fontsize=8)
+    with replacing(folder / "metrics.png") as stream:
+        figure.savefig(stream, format="png", dpi=110)
