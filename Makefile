@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PEERS ?= .venv-peers
 CSRC := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(CSRC)
 
-.PHONY: run test lint gpu-check gpu-tune
+.PHONY: run test lint test-peers bench-peers gpu-check gpu-tune
 
 run: $(VENV)/with-bench
 	$(BIN)/fastheads info
@@ -20,6 +21,12 @@ lint: $(VENV)/with-dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CSRC) tests/emulator/*.h tests/emulator/*.cpp
 
+test-peers: $(PEERS)/with-fastheads
+	$(PEERS)/bin/pytest -q tests/peers
+
+bench-peers: $(PEERS)/with-fastheads
+	$(PEERS)/bin/python bench/mmdet_speed.py bench/results/cpu-mmdet.json
+
 # These two use $(PYTHON) as it is, and install nothing.
 gpu-check:
 	$(PYTHON) bench/gpu_check.py
@@ -30,4 +37,17 @@ gpu-tune:
 $(VENV)/with-%: $(BUILD_INPUTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -e ".[$*]"
+	touch $@
+
+# mmcv compiles against one torch, for about a quarter of an hour. `===` rules out a CPU-only
+# torch, beside which PyPI's torchvision does not load.
+$(PEERS)/with-mmdet:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install "torch===2.13.0" torchvision==0.28.0 "setuptools<80" wheel ninja numpy pytest timm
+	PATH="$(abspath $(PEERS))/bin:$$PATH" MMCV_WITH_OPS=1 pip install --no-build-isolation mmcv==2.1.0
+	$(PEERS)/bin/pip install mmdet==3.3.0
+	touch $@
+
+$(PEERS)/with-fastheads: $(PEERS)/with-mmdet $(BUILD_INPUTS)
+	$(PEERS)/bin/pip install --no-deps -e .
 	touch $@

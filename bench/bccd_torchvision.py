@@ -1,6 +1,6 @@
 """Trains torchvision's Faster R-CNN as docs/training.md trains the others, and times it.
 
-python bench/bccd_torchvision.py TRAIN.json TEST.json
+python bench/bccd_torchvision.py TRAIN.json TEST.json EPOCHS
 """
 
 import sys
@@ -18,10 +18,10 @@ from fastheads.data.dataset import DetectionSet
 from fastheads.training import schedule
 from fastheads.training.inference import as_xywh
 
-EPOCHS, BATCH, RATE = 3, 2, 0.01
+BATCH = 2
 
 
-def main(train: DetectionSet, test: DetectionSet) -> None:
+def main(train: DetectionSet, test: DetectionSet, epochs: int) -> None:
     torch.manual_seed(0)
     backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None)
     backbone.body.load_state_dict(
@@ -32,15 +32,17 @@ def main(train: DetectionSet, test: DetectionSet) -> None:
         backbone, classes, 240, 320, box_batch_size_per_image=128, rpn_post_nms_top_n_test=300
     )
     model.to(memory_format=torch.channels_last)  # its faster format on a CPU
-    optimizer = schedule.make_optimizer(model, "faster_rcnn")
+    optimizer = schedule.make_optimizer(model, "faster_rcnn", "adamw")
     batches = [
         b
-        for epoch in range(EPOCHS)
+        for epoch in range(epochs)
         for b in schedule.epoch_batches(train.annotations.sizes, BATCH, 0, epoch, True)
     ]
     start = time.monotonic()
     for step, samples in enumerate(train.load(batches, workers=0)):
-        optimizer.param_groups[0]["lr"] = RATE * schedule.rate_factor(step, len(batches))
+        optimizer.param_groups[0]["lr"] = schedule.ADAMW_RATE * schedule.rate_factor(
+            step, len(batches)
+        )
         targets = [{"boxes": sample.boxes, "labels": sample.labels + 1} for sample in samples]
         losses = model([sample.pixels / 255 for sample in samples], targets)
         torch.stack(list(losses.values())).sum().backward()
@@ -59,4 +61,5 @@ def main(train: DetectionSet, test: DetectionSet) -> None:
 
 
 if __name__ == "__main__":
-    main(*(DetectionSet.read(Path(name), None) for name in sys.argv[1:3]))
+    train, test = (DetectionSet.read(Path(name), None) for name in sys.argv[1:3])
+    main(train, test, int(sys.argv[3]))

@@ -37,6 +37,7 @@ class Check:
         self.report: dict[str, Any] = {"rehearsal": not HAS_GPU, "stages": [], "benchmarks": []}
         self.environment = os.environ | {
             "PYTHONPATH": str(work),
+            "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # for deterministic mode
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         }
 

@@ -92,14 +92,37 @@ def gpu_table(report: Json) -> str:
     return "\n\n".join(parts)
 
 
+def models(*runs: Json) -> str:
+    rows = (
+        [
+            case["op"],
+            case["shape"],
+            "training" if "backward" in case["mode"] else "inference",
+            number(case["rows"][0]["ms"]),
+            row["name"],
+            number(row["ms"]),
+            number(ratio(case, row)) + "x",
+        ]
+        for results in runs
+        for case in results["cases"]
+        for row in case["rows"][1:]
+    )
+    return markdown(["Model", "Input", "Pass", "fastheads ms", "Peer", "Peer ms", "Ratio"], rows)
+
+
 def tables() -> dict[str, str]:
     results = {
         path.stem: json.loads(path.read_text()) for path in (ROOT / "bench/results").glob("*.json")
     }
+    ops = results["cpu-sampling"] | {
+        "cases": results["cpu-sampling"]["cases"] + results["cpu-pointwise"]["cases"]
+    }
     gpu = results.get("gpu-check", {"rehearsal": True})
     return {
-        "headline": headline(results["cpu"]),
-        "cpu": details(results["cpu"]),
+        "headline": headline(ops),
+        "cpu": details(ops),
+        "drop-in": models(results["cpu-drop-in"], results["cpu-mmdet"]),
+        "papers": models(results["cpu-papers"]),
         "gpu": "There are none: no kernel has been run or timed on a GPU."
         if gpu["rehearsal"]
         else gpu_table(gpu),

@@ -71,3 +71,13 @@ def test_without_a_network(monkeypatch, tmp_path, capsys):
 def test_bad_options_fail_before_the_run(options, message):
     with pytest.raises(SystemExit, match=message):
         cli.main([*TINY, *options])
+
+
+@pytest.mark.parametrize(("name", "count"), [("papers", 6), ("drop-in", 4)])
+def test_the_model_suites(name, count, tmp_path):
+    cli.main([*TINY, "--suite", name, "--json", f"{tmp_path}/out.json"])
+    results = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert len(results) == count
+    assert all(
+        not case["skipped"] and all(row["agrees"] for row in case["rows"]) for case in results
+    )

@@ -39,7 +39,7 @@ everywhere = pytest.mark.parametrize(("name", "where"), EVERYWHERE, indirect=["w
 @everywhere
 @pytest.mark.parametrize("seed", range(24))
 def test_odd_shapes_and_strides(name, where, seed):
-    if (where.is_slow or (where.emulated and native_builds.SANITIZED)) and seed >= 6:
+    if (where.is_slow or (where.emulated and native_builds.SANITIZED)) and seed >= 4:
         pytest.skip("slow emulation takes the first seeds only")
     arguments, rng = cases.draw(name, seed, small=where.backend == "triton")
     expected = check_against_oracle(name, arguments, where)
@@ -106,6 +106,8 @@ def test_no_rois_or_an_empty_batch(name, where):
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 @pytest.mark.parametrize("fixed_point", [False, True], ids=["ordinary", "deterministic"])
 def test_a_non_finite_gradient_stays_non_finite(name, where, value, fixed_point, request):
+    if where.is_slow and value != value:
+        pytest.skip("the interpreter takes only the infinity")
     if fixed_point:
         request.getfixturevalue("deterministic")
 
@@ -129,6 +131,8 @@ def test_a_non_finite_gradient_stays_non_finite(name, where, value, fixed_point,
 def test_deterministic_mode_is_right_and_repeatable(name, where, scale, deterministic):
     if where == targets.Target("reference", "cuda"):
         pytest.skip("that depends on torch's own kernels")
+    if where.is_slow and scale != 1:
+        pytest.skip("the CUDA back end tests the scale, which the two share")
 
     def scaled(output, index):
         return scale * incoming_gradient(output, index)

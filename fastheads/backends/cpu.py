@@ -13,7 +13,7 @@ from fastheads.arguments import HALF_DTYPES, compute_dtype
 from fastheads.backends import native
 from fastheads.calls import Call, DeformCall, RoiCall, map_call, tensors_of
 
-HUGE_PAGE_WORTH_BYTES = 8 << 20
+HUGE_PAGE_WORTH_BYTES = 4 << 20
 
 
 def load() -> native.Loaded:

@@ -69,11 +69,12 @@ def module_runner(
 
         def run() -> Sequence[Tensor]:
             torch.manual_seed(0)
+            module.train(training)
             autocast = torch.autocast(
                 settings.device.type, settings.dtype, settings.dtype != torch.float32
             )
             with context(), autocast, torch.set_grad_enabled(training):
-                outputs = tree_leaves(call(module.train(training), training))
+                outputs = tree_leaves(call(module, training))
             if not training:
                 return outputs
             loss = torch.stack(

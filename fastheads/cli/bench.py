@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
     settings = Settings(
         device,
         getattr(torch, options.dtype or ("float32" if device.type == "cpu" else "float16")),
-        rounds=3 if options.quick else 7,
+        rounds=3 if options.quick or options.suite != "ops" else 7,
         backward=not options.quick,
         graph=options.graph,
         tiny=options.size == "tiny",

@@ -49,19 +49,56 @@ class RPN(nn.Module):
     def forward(
         self, features: Sequence[Tensor], batch: Batch, truth: Truth | None
     ) -> tuple[Proposals, Losses]:
-        # As one convolution, the two predictors read the hidden maps once, in backward too.
-        weight, bias = map(
-            torch.cat, zip(self.cls.parameters(), self.reg.parameters(), strict=True)
-        )
-        both = [widen(F.conv2d(self.conv(maps).relu_(), weight, bias)) for maps in features]
-        split = self.grid.per_cell
-        logits = torch.cat([rows_of(maps[:, :split], 1) for maps in both], 1)[..., 0]
-        deltas = torch.cat([rows_of(maps[:, split:], 4) for maps in both], 1)
         anchors = self.grid(features)
-        proposals = self._propose(logits.detach(), deltas.detach(), anchors, batch)
-        return proposals, {} if truth is None else self._losses(
-            logits, deltas, anchors, batch, truth
+        # The losses come first: autocast keeps a weight's first cast, even one made under no_grad.
+        losses = {} if truth is None else self._losses(features, anchors, batch, truth)
+        with torch.no_grad():
+            rows = torch.cat(
+                [self._predict(rows_of(self.conv(maps), maps.shape[1])) for maps in features], 1
+            )
+            rows = rows.flatten(1, 2)
+            proposals = self._propose(rows[..., 0], rows[..., 1:], anchors, batch)
+        return proposals, losses
+
+    def _predict(self, convolved: Tensor) -> Tensor:
+        """`[..., C]` to `[..., anchor, 5]`: a logit, then four deltas."""
+        hidden = convolved.relu_()
+        logits, deltas = (
+            F.linear(hidden, layer.weight.flatten(1), layer.bias) for layer in (self.cls, self.reg)
         )
+        return widen(torch.cat([logits[..., None], deltas.unflatten(-1, (-1, 4))], -1))
+
+    def _predict_at(self, features: Sequence[Tensor], anchors: Anchors, indices: Tensor) -> Tensor:
+        """The predictions for `[B, K]` anchors, from their 3x3 neighbourhoods alone.
+
+        The loss touches a few hundred anchors of an image, so differentiating only these spares the
+        dense convolution's backward pass.
+        """
+        cells, shapes = indices // self.grid.per_cell, indices % self.grid.per_cell
+        images = torch.arange(len(indices), device=indices.device)[:, None, None]
+        taps = torch.arange(9, device=indices.device)
+        patches = torch.zeros((), dtype=features[0].dtype, device=indices.device)
+        for maps, level in zip(features, anchors.levels, strict=True):
+            height, width = maps.shape[2:]
+            cell = (cells - level.first // self.grid.per_cell)[..., None]
+            y, x = cell // width + taps // 3 - 1, cell % width + taps % 3 - 1
+            here = (
+                (cell >= 0)
+                & (cell < height * width)
+                & (y >= 0)
+                & (y < height)
+                & (x >= 0)
+                & (x < width)
+            )
+            # Wrapping spreads the unused reads over the map, so that backward has no hot spot.
+            places = (images * height + y % height) * width + x % width
+            values = rows_of(maps, maps.shape[1]).flatten(0, 1).index_select(0, places.flatten())
+            patches = torch.addcmul(
+                patches, values.unflatten(0, places.shape), here[..., None].to(values)
+            )
+        weight = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
+        rows = self._predict(F.linear(patches.flatten(2), weight, self.conv.bias))
+        return rows.take_along_dim(shapes[..., None, None], 2)[:, :, 0]
 
     def _propose(self, logits: Tensor, deltas: Tensor, anchors: Anchors, batch: Batch) -> Proposals:
         budget = self.train_budget if self.training else self.test_budget
@@ -81,15 +118,16 @@ class RPN(nn.Module):
         return Proposals(padded, has_area(padded))
 
     def _losses(
-        self, logits: Tensor, deltas: Tensor, anchors: Anchors, batch: Batch, truth: Truth
+        self, features: Sequence[Tensor], anchors: Anchors, batch: Batch, truth: Truth
     ) -> Losses:
         matches = match_batch(self.matcher, anchors, truth, batch)
         indices, used, positive = self.sampler(matches)
         count = (positive.sum(1).clamp(min=1) + (used & ~positive).sum(1).clamp(min=1)).sum()
+        rows = self._predict_at(features, anchors, indices)
         objectness = F.binary_cross_entropy_with_logits(
-            logits.gather(1, indices), positive.to(logits), used.to(logits), reduction="sum"
+            rows[..., 0], positive.to(rows), used.to(rows), reduction="sum"
         )
         boxes = take(truth.boxes, matches.gather(1, indices).clamp(min=0))
-        errors = take(deltas, indices) - self.coder.encode(anchors.boxes[indices], boxes)
+        errors = rows[..., 1:] - self.coder.encode(anchors.boxes[indices], boxes)
         regression = l1_loss(torch.where(positive[..., None], errors, 0), self.beta)
         return {"loss_rpn_cls": objectness / count, "loss_rpn_bbox": regression / count}

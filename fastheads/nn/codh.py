@@ -61,7 +61,8 @@ class CODHHead(nn.Module):
         kept = channels if beta is None else round(beta * channels)
         self.cr = nn.Identity() if beta is None else nn.Conv1d(channels, kept, 1)
         self.fc1, self.fc2 = nn.Linear(kept * (alpha or 7) ** 2, width), nn.Linear(width, width)
-        reset_xavier(self.fc1, self.fc2)
+        layers = self.pool, self.reduce, self.cr, self.fc1, self.fc2
+        reset_xavier(*(layer for layer in layers if hasattr(layer, "weight")))
         enabled = ["AFE"] * afe + ["CCR"] * ccr
         make = block_maker(block, expansion, eca_kernel_size, bias)
         self.before_fc2, self.after_fc2 = build_steps(placement, enabled, make)

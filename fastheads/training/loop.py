@@ -99,12 +99,12 @@ class Run:
         self.total_batch = options.batch_size * fabric.world_size
         self.epoch_steps = -(-len(splits.train) // self.total_batch)
         self.rate = (
-            schedule.default_rate(options.model, self.total_batch)
+            schedule.default_rate(options.model, self.total_batch, options.optimizer)
             if options.lr is None
             else options.lr
         )
         self.losses, self.optimizer = fabric.setup(
-            _Losses(model), schedule.make_optimizer(model, options.model)
+            _Losses(model), schedule.make_optimizer(model, options.model, options.optimizer)
         )
         if splits.val is not None:
             self.val_labels = evaluation.label_map(

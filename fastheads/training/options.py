@@ -41,7 +41,12 @@ class Options:
     max_size: int = _option(1333, int, "but the long side at most this", 1)
     epochs: int = _option(12, int, "passes over the training images", 1)
     batch_size: int = _option(2, int, "images on each device", 1)
-    lr: float | None = _option(None, float, "default: 0.02 (one-stage 0.01) x total batch / 16")
+    optimizer: str = _option(
+        "sgd", str, "adamw learns faster in short runs", choices=("sgd", "adamw")
+    )
+    lr: float | None = _option(
+        None, float, "default: 0.02 (one-stage 0.01) x total batch / 16; adamw 0.0002"
+    )
     flip: bool = _option(True, bool, "mirror half of the images")
     precision: str = _option(
         "auto", str, "auto is mixed on a GPU", choices=("auto", "32", "16-mixed", "bf16-mixed")

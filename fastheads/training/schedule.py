@@ -12,9 +12,12 @@ from fastheads.models.zoo import STAGES, base_of
 WARMUP_STEPS, WARMUP_START = 500, 0.001
 DROPS = (8 / 12, 11 / 12)  # the shares of the run after which the rate falls tenfold
 FCOS_GRADIENT_NORM = 35.0
+ADAMW_RATE = 2e-4
 
 
-def default_rate(model_name: str, total_batch: int) -> float:
+def default_rate(model_name: str, total_batch: int, optimizer: str = "sgd") -> float:
+    if optimizer == "adamw":
+        return ADAMW_RATE
     return (0.02 if base_of(model_name) in STAGES else 0.01) * total_batch / 16
 
 
@@ -25,7 +28,7 @@ def rate_factor(step: int, total_steps: int) -> float:
     return rising * 0.1 ** sum(step >= round(share * total_steps) for share in DROPS)
 
 
-def make_optimizer(model: nn.Module, model_name: str) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module, model_name: str, kind: str) -> torch.optim.Optimizer:
     """Each group's `share` multiplies the rate. FCOS doubles it for biases, and does not decay them."""
     special: Iterable[nn.Module] = model.modules() if base_of(model_name) == "fcos" else ()
     norms = (nn.GroupNorm, nn.BatchNorm2d, nn.LayerNorm)
@@ -35,9 +38,10 @@ def make_optimizer(model: nn.Module, model_name: str) -> torch.optim.Optimizer:
         {"params": [p for p in trained if p not in biases], "share": 1, "weight_decay": 1e-4},
         {"params": [p for p in trained if p in biases], "share": 2, "weight_decay": 0},
     ]
-    return torch.optim.SGD(
-        [group for group in groups if group["params"]], lr=0, momentum=0.9, foreach=True
-    )
+    groups = [group for group in groups if group["params"]]
+    if kind == "adamw":
+        return torch.optim.AdamW(groups, lr=0, foreach=True)
+    return torch.optim.SGD(groups, lr=0, momentum=0.9, foreach=True)
 
 
 def epoch_batches(

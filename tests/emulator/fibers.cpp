@@ -23,7 +23,10 @@ constexpr std::size_t kStackBytes = 128 << 10;
 
 enum class State { kRunnable, kAtBarrier, kAtShuffle, kDone };
 
+using Place = void* [5];
+
 struct Fiber {
+  Place place;
   ucontext_t context;
   std::vector<char> stack;
   State state;
@@ -33,7 +36,7 @@ struct Fiber {
 
 Fiber fibers[kMostThreads];
 Fiber* current;
-ucontext_t scheduler;
+Place scheduler;
 const std::function<void()>* body;
 [[maybe_unused]] const void* scheduler_stack;
 [[maybe_unused]] std::size_t scheduler_stack_bytes;
@@ -43,20 +46,23 @@ const std::function<void()>* body;
   std::abort();
 }
 
-// Not swapcontext: ASan's wrapper for it forgets which parts of the stack are poisoned.
-void switch_context(ucontext_t* from, const ucontext_t* to) {
-  volatile bool resumed = false;
-  getcontext(from);
-  if (resumed) return;
-  resumed = true;
-  setcontext(to);
+// swapcontext would make a system call at every switch, so a ucontext only starts a fiber.
+[[noreturn]] __attribute__((noinline, no_sanitize_address)) void jump(Place& to) {
+  __builtin_longjmp(to, 1);
+}
+
+__attribute__((noinline, no_sanitize_address)) void switch_context(Place& from, Place& to,
+                                                                   const ucontext_t* start) {
+  if (__builtin_setjmp(from)) return;
+  if (start) setcontext(start);
+  jump(to);
 }
 
 void suspend(State state) {
   [[maybe_unused]] void* fake_stack = nullptr;
   current->state = state;
   __sanitizer_start_switch_fiber(&fake_stack, scheduler_stack, scheduler_stack_bytes);
-  switch_context(&current->context, &scheduler);
+  switch_context(current->place, scheduler, nullptr);
   __sanitizer_finish_switch_fiber(fake_stack, &scheduler_stack, &scheduler_stack_bytes);
 }
 
@@ -71,7 +77,8 @@ void fiber_main() {
 
 void resume(int thread) {
   current = &fibers[thread];
-  if (current->stack.empty()) {
+  const bool is_new = current->stack.empty();
+  if (is_new) {
     current->stack.resize(kStackBytes);
     getcontext(&current->context);
     current->context.uc_stack.ss_sp = current->stack.data();
@@ -81,7 +88,7 @@ void resume(int thread) {
   threadIdx = dim3(thread % blockDim.x, thread / blockDim.x, 0);
   [[maybe_unused]] void* fake_stack = nullptr;
   __sanitizer_start_switch_fiber(&fake_stack, current->stack.data(), kStackBytes);
-  switch_context(&scheduler, &current->context);
+  switch_context(scheduler, current->place, is_new ? &current->context : nullptr);
   __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 }
 

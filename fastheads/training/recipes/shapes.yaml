@@ -6,6 +6,7 @@ min_size: 128
 max_size: 128
 epochs: 6
 batch_size: 4
-lr: 0.02
+optimizer: adamw
+lr: 0.002
 model_options:
   channels: 64
