@@ -299,11 +299,13 @@ def changed(kind, **fields):
             r"annotations\[1\].bbox must be 4 numbers",
         ),
         (changed("annotations", image_id=[1]), "x.json", "every image_id must be"),
+        (WHEAT_2021 + "Total,,\n", "x.csv", "line 5: 'Total' has no boxes"),
+        ("image_id;width;height;bbox\na;1.024;1.024;[]\n", "x.csv", "in whole pixels"),
         ("name,boxes\n", "x.csv", "no Global Wheat header"),
         (WHEAT_2021.replace("12 23", "12"), "x.csv", "line 2: expected 4 numbers"),
         (WHEAT_2021.replace(",", ";"), "x.csv", "line 2: more cells than the header"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_broken_file_gets_one_message(write, contents, name, message):
     with pytest.raises(SystemExit, match=message):

@@ -28,6 +28,10 @@ def read(path: Path) -> Annotations:
         name, text = (row[column] for column in (COLUMNS_2021 if is_2021 else COLUMNS_2020))
         if not name:
             raise InputError(f"{path}, line {line}: the image has no name")
+        if not text:  # perhaps no image at all, but a total or a note
+            raise InputError(
+                f"{path}, line {line}: {name!r} has no boxes; if it is an image, write no_box"
+            )
         # A 2021 row is an image, even if its name has come before. A 2020 row is a box.
         repeats[name] += is_2021
         key = name if repeats[name] <= 1 else f"{name}#{repeats[name]}"
@@ -36,6 +40,10 @@ def read(path: Path) -> Annotations:
             names.append(name if Path(name).suffix else name + (".png" if is_2021 else ".jpg"))
             size = f"{row.get('width') or 'nan'} {row.get('height') or 'nan'}"
             sizes.append(SIZE_2021 if is_2021 else _numbers(size, 2, path, line))
+            if any(side % 1 > 0 for side in sizes[-1]):
+                raise InputError(
+                    f"{path}, line {line}: the size must be in whole pixels, got {size}"
+                )
         if text.lower() == "no_box":
             continue
         for part in filter(
