@@ -91,10 +91,18 @@ def _onnx_runtime(build: Build, backward: bool) -> Runner:
     return lambda: [torch.from_numpy(output) for output in session.run(None, graph.feeds)]
 
 
+@functools.cache
+def _openvino_core() -> Any:
+    """Kept for good: once OpenVINO's CPU plugin is unloaded, the next signal crashes the process."""
+    import openvino
+
+    return openvino.Core()
+
+
 def _openvino(build: Build, channels_last: bool, backward: bool) -> Runner:
     import openvino
 
-    graph, core = Graph(), openvino.Core()
+    graph, core = Graph(), _openvino_core()
     steps = openvino.preprocess.PrePostProcessor(core.read_model(graph.serialize(build(graph))))
     feeds = dict(graph.feeds)
     for name, feed in graph.feeds.items():
