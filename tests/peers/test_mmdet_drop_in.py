@@ -27,7 +27,9 @@ def unsampled(name):
 
 
 def assert_alike(ours, theirs):
-    """Gradients are compared over the whole model: rounding flips a few of its ReLUs."""
+    """Gradients jump where float32 rounding flips a ReLU, or moves one of mmcv's samples over a cell
+    border. test_mmcv_ops.py compares them exactly, in float64.
+    """
     images, targets = mmdet_models.scenes()
     outcomes = []
     for model in (ours, theirs):
@@ -40,7 +42,7 @@ def assert_alike(ours, theirs):
     (losses, grads, found), (their_losses, their_grads, their_found) = outcomes
     torch.testing.assert_close(losses, their_losses, rtol=1e-4, atol=1e-6)
     for grad, expected in zip(grads, their_grads, strict=True):
-        assert (grad - expected).norm() <= 5e-3 * expected.norm() + 1e-7
+        assert (grad - expected).norm() <= 2e-2 * expected.norm() + 1e-7
     assert_same_detections(found, their_found)
 
 
