@@ -4,7 +4,6 @@ import random
 
 import torch
 from torch.nn.modules.utils import _pair
-from torch.utils._pytree import tree_map
 
 
 def deform_conv2d(
@@ -124,10 +123,6 @@ def restride(tensor, rng):
     sizes = [cut.start + size * cut.step for cut, size in zip(cuts, tensor.shape, strict=True)]
     storage = torch.empty_permuted(sizes, order, dtype=tensor.dtype, device=tensor.device)
     return storage.fill_(torch.nan if tensor.is_floating_point() else 99)[tuple(cuts)].copy_(tensor)
-
-
-def restride_all(arguments, rng):
-    return tree_map(lambda value: restride(value, rng), arguments)
 
 
 def draw(name, seed, small=False):

@@ -76,10 +76,15 @@ def assert_same(actual, expected, limit):
         assert error <= limit, f"{name}: {error:.2e}"
 
 
-def check_against_oracle(name, arguments, target, dtype=None, only=None):
+def check_against_oracle(
+    name, arguments, target, dtype=None, only=None, restride=lambda value: value
+):
     """With `dtype`, the arguments are rounded to it first. The oracle works in float64."""
     arguments = convert(arguments, dtype)
-    actual = evaluate(getattr(ops, name), convert(arguments, device=target.device), only)
+    given = tree_map(restride, convert(arguments, device=target.device))
+    actual = evaluate(
+        getattr(ops, name), given, only, lambda *output: restride(incoming_gradient(*output))
+    )
     oracle = getattr(oracles, name)
     expected = evaluate(oracle, convert(arguments, torch.float64, boxes_too=True), only)
     dtype = actual["output 0"].dtype

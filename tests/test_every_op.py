@@ -42,15 +42,8 @@ def test_odd_shapes_and_strides(name, where, seed):
     if (where.is_slow or (where.emulated and native_builds.SANITIZED)) and seed >= 4:
         pytest.skip("slow emulation takes the first seeds only")
     arguments, rng = cases.draw(name, seed, small=where.backend == "triton")
-    expected = check_against_oracle(name, arguments, where)
-
-    def restrided_gradient(output, index):
-        return cases.restride(incoming_gradient(output, index), rng)
-
-    restrided = cases.restride_all(convert(arguments, device=where.device), rng)
-    assert_same(
-        evaluate(getattr(ops, name), restrided, gradient=restrided_gradient), expected, 1e-5
-    )
+    check_against_oracle(name, arguments, where)
+    check_against_oracle(name, arguments, where, restride=lambda value: cases.restride(value, rng))
 
 
 @everywhere

@@ -145,7 +145,7 @@ def test_it_overfits(name):
     model, (images, targets) = small_model(name, backbone="resnet10t"), scenes()
     model.backbone.requires_grad_(False)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 2e-3)
-    steps = 120
+    steps = 360 if name == "retinanet_ffad" else 120  # its towers have no norms, and start slowly
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
     for _ in range(steps):
         optimizer.zero_grad()
