@@ -4,7 +4,7 @@ backbone: resnet10t
 pretrained: false
 min_size: 128
 max_size: 128
-epochs: 6
+epochs: 4
 batch_size: 4
 optimizer: adamw
 lr: 0.002
