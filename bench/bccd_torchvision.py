@@ -32,7 +32,7 @@ def main(train: DetectionSet, test: DetectionSet, epochs: int) -> None:
         backbone, classes, 240, 320, box_batch_size_per_image=128, rpn_post_nms_top_n_test=300
     )
     model.to(memory_format=torch.channels_last)  # its faster format on a CPU
-    optimizer = schedule.make_optimizer(model, "faster_rcnn", "adamw")
+    optimizer = schedule.make_optimizer(model, "faster_rcnn", "adamw", fused=True)
     batches = [
         b
         for epoch in range(epochs)

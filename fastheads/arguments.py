@@ -32,8 +32,8 @@ def memory_format_of(maps: Tensor) -> torch.memory_format:
 def follow_autocast(tensor: Tensor) -> Tensor:
     """Casts features as autocast would. Weights are left for the kernels to round, or not."""
     if (
-        isinstance(tensor, Tensor)
-        and torch._C._is_any_autocast_enabled()
+        torch._C._is_any_autocast_enabled()
+        and isinstance(tensor, Tensor)
         and tensor.dtype in (torch.float32, *HALF_DTYPES)
     ):
         device = tensor.device.type
@@ -54,17 +54,19 @@ def rois_of(boxes: Tensor | Sequence[Tensor]) -> Tensor:
         return boxes
     if len(boxes) == 0:
         raise RuntimeError("boxes must hold a tensor for each image, got an empty list")
-    rows = []
     for image, corners in enumerate(boxes):
         if corners.dim() != 2 or corners.shape[1] != 4 or not corners.is_floating_point():
             raise RuntimeError(
                 f"boxes[{image}] must be a floating tensor of shape [L, 4], "
                 f"got {corners.dtype} {list(corners.shape)}"
             )
-        # Half precision cannot count images past 256.
-        corners = corners.to(compute_dtype(corners.dtype))
-        rows.append(torch.nn.functional.pad(corners, (1, 0), value=image))
-    return torch.cat(rows)
+    joined = boxes[0] if len(boxes) == 1 else torch.cat(list(boxes))
+    if joined.dtype in HALF_DTYPES:  # which cannot count images past 256
+        joined = joined.float()
+    if len(boxes) == 1:
+        return torch.constant_pad_nd(joined, (1, 0))
+    images = [joined.new_full((corners.shape[0], 1), image) for image, corners in enumerate(boxes)]
+    return torch.cat([torch.cat(images), joined], 1)
 
 
 def rescale_rois(rois: Tensor, factor: float) -> Tensor:

@@ -33,6 +33,11 @@ class DeformCall(NamedTuple):
         return self.input
 
     @property
+    def slots(self) -> tuple[Tensor | None, ...]:
+        """Every place for a tensor, in order."""
+        return self.input, *self.offsets, *self.masks, self.weight, self.bias
+
+    @property
     def taps(self) -> int:
         return self.weight.shape[2] * self.weight.shape[3]
 
@@ -74,6 +79,10 @@ class RoiCall(NamedTuple):
     def lead(self) -> Tensor:
         return self.features[0]
 
+    @property
+    def slots(self) -> tuple[Tensor | None, ...]:
+        return *self.features, self.rois, self.levels, self.gate, self.weight, self.bias
+
 
 class GatedPointwiseCall(NamedTuple):
     """AFE (`pool_dim` 1) or CCR (`pool_dim` 0, within each run of `counts` rows)."""
@@ -95,32 +104,21 @@ class GatedPointwiseCall(NamedTuple):
     def lead(self) -> Tensor:
         return self.x
 
+    @property
+    def slots(self) -> tuple[Tensor | None, ...]:
+        return self.x, self.w1, self.b1, self.eca, self.w2, self.b2, self.counts
+
 
 Call = DeformCall | RoiCall | GatedPointwiseCall
 AnyCall = TypeVar("AnyCall", bound=Call)
 
 
-def tensor_slots(values: Iterable[Any]) -> list[Any]:
-    """The values, with each list's items in place of the list."""
-    slots = []
-    for value in values:
-        if type(value) is list:
-            slots += value
-        else:
-            slots.append(value)
-    return slots
-
-
-def tensors_of(values: Iterable[Any]) -> list[Tensor]:
-    return [value for value in tensor_slots(values) if isinstance(value, Tensor)]
-
-
-def map_tensors(function: Callable[[Tensor], Any], values: Iterable[Any]) -> list[Any]:
+def _map_tensors(function: Callable[[Tensor], Any], values: Iterable[Any]) -> list[Any]:
     """The values with `function` applied to each tensor, inside lists too, in order."""
     return [
         function(value)
         if isinstance(value, Tensor)
-        else map_tensors(function, value)
+        else _map_tensors(function, value)
         if type(value) is list
         else value
         for value in values
@@ -128,4 +126,4 @@ def map_tensors(function: Callable[[Tensor], Any], values: Iterable[Any]) -> lis
 
 
 def map_call(function: Callable[[Tensor], Any], call: AnyCall) -> AnyCall:
-    return type(call)(*map_tensors(function, call))
+    return type(call)(*_map_tensors(function, call))

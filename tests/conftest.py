@@ -30,6 +30,7 @@ def _target_fixture(*backends):
 target = _target_fixture("cpu", "reference", "cuda", "triton")
 pooling_target = _target_fixture("cpu", "reference", "cuda")
 pointwise_target = _target_fixture("cpu", "reference", "triton")
+cpu_target = _target_fixture("cpu")
 cuda_target = _target_fixture("cuda")
 gpu_target = _target_fixture("cuda", "triton")
 triton_target = _target_fixture("triton")

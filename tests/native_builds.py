@@ -39,6 +39,19 @@ def build(module, sanitized):
     return next(folder.glob(f"{module}.*.so"))
 
 
+def sanitized_environment():
+    runtimes = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")  # ASan must find the C++ runtime as it starts
+    ]
+    return os.environ | {
+        "FASTHEADS_TEST_SANITIZED": "1",
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch keep memory until exit
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+
 @functools.cache
 def load(module):
     spec = importlib.util.spec_from_file_location(module, build(module, SANITIZED))

@@ -1,12 +1,15 @@
 import json
+import re
 
 import pytest
 import timm
+import torch
 from PIL import Image
 
 import cases
 from fastheads import cli, ops
 from fastheads.bench import suite
+from fastheads.bench.sweep import shapes, timing
 
 TINY = ["bench", "--size", "tiny", "--device", "cpu", "--skip", "torch.compile"]
 
@@ -66,6 +69,8 @@ def test_without_a_network(monkeypatch, tmp_path, capsys):
         (["--chart", "out.doc"], "must end in .png"),
         (["--device", "abacus"], "cannot use the device"),
         (["--graph"], "needs a GPU"),
+        (["--seed", "3"], "need --sweep"),
+        (["--sweep"], "does not take --skip"),
     ],
 )
 def test_bad_options_fail_before_the_run(options, message):
@@ -81,3 +86,39 @@ def test_the_model_suites(name, count, tmp_path):
     assert all(
         not case["skipped"] and all(row["agrees"] for row in case["rows"]) for case in results
     )
+
+
+SWEEP = ["bench", "--sweep", "--size", "tiny", "--device", "cpu", "--seed", "0"]
+
+
+def test_the_sweep_checks_every_interface_and_prints_the_worst_first(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", [(0, 1)])
+    draws = [shapes.draw(0, number, cases.OPS, 1e-3) for number in range(200)]
+    chosen = {(case.op, case.interface): case.number for case in draws if not case.compiled}
+    compiled = [case.number for case in draws if case.compiled and case.op == "roi_align"]
+    numbers = [*chosen.values(), compiled[0]]
+    cli.main([*SWEEP, "--json", f"{tmp_path}/out.json", "--only", *map(str, numbers)])
+    rows = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert len(rows) == 3 * 4 + 4 * 2 + 1
+    rows.sort(key=lambda row: row["peer_ms"] / row["ms"])
+    printed = re.findall(r"case (\d+):", capsys.readouterr().out)
+    assert printed == [str(row["number"]) for row in rows]
+
+
+def test_the_sweep_reaches_the_ends_of_its_ranges():
+    drawn = [shapes.draw(1, number, cases.OPS).shape for number in range(3000)]
+
+    def span(key, axis=None):
+        values = [s[key] if axis is None else s[key][axis] for s in drawn if key in s]
+        return min(values), max(values)
+
+    assert (span("channels"), span("batch"), span("rois")) == ((1, 2048), (1, 128), (0, 20_000))
+    assert (span("size", 0), span("size", 1), span("spread")) == ((1, 400), (1, 672), (0, 50))
+    assert (span("kernel", 0), span("output_size", 1)) == ((1, 7), (1, 32))
+
+
+def test_the_sweep_stops_at_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(ops, "afe", lambda x, **parameters: x + sum(map(sum, parameters.values())))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    with pytest.raises(suite.WrongResult, match=r"case \d+: afe through"):
+        cli.main([*SWEEP, "--ops", "afe", "--cases", "3"])

@@ -1,14 +1,19 @@
 """What is particular to the CPU back end: threads, memory, and the binary itself."""
 
+import ctypes
+import gc
+import itertools
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import cases
 import oracles
-from comparison import assert_same, evaluate
+from comparison import as_tuple, assert_same, evaluate, with_leaves
 from fastheads import ops
 from fastheads.backends import cpu
 from fastheads.bench.measure import torch_workspace
@@ -44,6 +49,44 @@ def test_calls_from_several_python_threads(name):
             assert_same(actual, expected, 0)
 
 
+def evaluate_all(seed):
+    torch.manual_seed(seed)
+    return [evaluate(getattr(ops, name), cases.of(name, **THREADED[name])) for name in cases.OPS]
+
+
+def test_calls_from_forked_data_loader_workers(threads):
+    threads(2)  # so that the parent has a pool of threads, which a fork does not inherit
+    expected = [evaluate_all(seed) for seed in range(2)]
+    loader = DataLoader(range(2), None, num_workers=2, collate_fn=evaluate_all, timeout=120)
+    for actual, wanted in zip(loader, expected, strict=True):
+        for pair in zip(actual, wanted, strict=True):
+            assert_same(*pair, 0)
+
+
+def test_repeated_calls_keep_no_memory():
+    class Heap(ctypes.Structure):
+        _fields_ = (("counters", ctypes.c_size_t * 10),)
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Heap
+    calls = [(getattr(ops, name), *with_leaves(cases.of(name))) for name in cases.OPS]
+
+    def in_use_after(count):
+        for op, arguments, leaves in itertools.islice(itertools.cycle(calls), count):
+            torch.autograd.grad(as_tuple(op(**arguments))[0].sum(), list(leaves.values()))
+        garbage = gc.collect()  # which also empties Python's free lists
+        counters = mallinfo().counters
+        return counters[4] + counters[7], sys.getallocatedblocks(), garbage  # mapped and heap bytes
+
+    gc.disable()
+    try:
+        (size, blocks, _), after = in_use_after(700), in_use_after(10_000)
+    finally:
+        gc.enable()
+    assert after[0] - size < 30_000 and after[1] - blocks < 700
+    assert after[2] < 700  # a cycle would hold its tensors until the next collection
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -76,3 +119,19 @@ def test_the_binary_does_not_link_torch():
     libraries = subprocess.check_output(["readelf", "-d", cpu.load().module.__file__], text=True)
     assert "libgomp" in libraries and "torch]" not in libraries and "libc10" not in libraries
     assert "libtorch" not in libraries
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_results_are_rounded_as_torch_rounds_them(cpu_target, dtype):
+    """A float32 bias passes through a convolution of zeros: every half value, ties and neighbours."""
+    halves = torch.arange(-(2**15), 2**15).short().view(dtype).float()
+    ties = (halves[1:] / 2 + halves[:-1] / 2).view(torch.int32)
+    near = torch.cat([ties + step for step in (-1, 0, 1)]).view(torch.float32)
+    bias = torch.cat([halves, near, torch.tensor([65519.9, 65520, 1e9, 3.4e38, 1e-30])])
+    zeros = (
+        torch.zeros(1, 1, 1, 1, dtype=dtype),
+        torch.zeros(1, 2, 1, 1),
+        torch.zeros(len(bias), 1, 1, 1),
+    )
+    output = ops.deform_conv2d(*zeros, bias).flatten()
+    torch.testing.assert_close(output, bias.to(dtype), rtol=0, atol=0, equal_nan=True)

@@ -129,3 +129,11 @@ def test_half_features_do_not_narrow_float32_offsets(target, dtype):
     results = check_against_oracle("deform_conv2d", arguments, target)
     assert results["output 0"].dtype == dtype
     assert results["offset"].dtype == results["weight"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["deform_conv2d", "taconv2d"])
+@pytest.mark.parametrize(("size", "groups", "bias"), [((1, 1), 1, True), ((1, 5), 2, False)])
+def test_a_large_weight_at_few_positions(cpu_target, name, size, groups, bias):
+    options = {"channels": 462, "outs": 22, "offset_groups": 3, "spread": 0.7}
+    arguments = cases.of(name, size=size, groups=groups, bias=bias, **options)
+    check_against_oracle(name, arguments, cpu_target)

@@ -172,3 +172,31 @@ def test_float64_boxes_beside_float32_features(pooling_target):
     arguments["boxes"] = arguments["boxes"].double()
     actual = evaluate(ops.roi_align, convert(arguments, device=pooling_target.device))
     assert_same(actual, evaluate(oracles.roi_align, convert(arguments, torch.float64)), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_every_half_value_is_read_exactly(cpu_target, dtype, layout):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    maps = values.view(1, -1, 1, 1).expand(1, -1, 2, 17).contiguous(memory_format=layout)
+    pooled = ops.roi_align(maps, torch.tensor([[0.0, 3, 0, 4, 1]]), 1, aligned=True)
+    torch.testing.assert_close(pooled.flatten(), values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 7, 19])
+@pytest.mark.parametrize("width", [1, 3, 40])
+@pytest.mark.parametrize("layout", [dict, channels_last], ids=["nchw", "channels_last"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_few_rois_and_channels(cpu_target, channels, width, layout, dtype):
+    options = {"batch": 5, "image": (900, 4 * width), "strides": (4,), "output_size": (19, 3)}
+    arguments = cases.pyramid_roi_align(channels=channels, count=3, **options)
+    check_against_oracle("pyramid_roi_align", layout(arguments), cpu_target, dtype)
+
+
+@pytest.mark.parametrize("count", [2, 40])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_sr_with_wide_weights_in_any_layout(cpu_target, count, transposed):
+    arguments = cases.roi_align_sr(channels=70, outs=35, count=count)
+    if transposed:
+        arguments["weight"] = arguments["weight"].mT.contiguous().mT
+    check_against_oracle("roi_align_sr", arguments, cpu_target)

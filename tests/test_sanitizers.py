@@ -1,6 +1,5 @@
 """Runs the kernel tests again on builds with AddressSanitizer and UndefinedBehaviorSanitizer."""
 
-import os
 import subprocess
 import sys
 
@@ -9,20 +8,13 @@ import pytest
 import native_builds
 import targets
 
-FILES = ["test_deform.py", "test_roi.py", "test_gated_pointwise.py", "test_every_op.py"]
-
-
-def sanitized_environment():
-    runtimes = [
-        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")  # ASan must find the C++ runtime as it starts
-    ]
-    return os.environ | {
-        "FASTHEADS_TEST_SANITIZED": "1",
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch keep memory until exit
-        "CUDA_VISIBLE_DEVICES": "",
-    }
+FILES = [
+    "test_deform.py",
+    "test_roi.py",
+    "test_gated_pointwise.py",
+    "test_every_op.py",
+    "test_fuzz.py",
+]
 
 
 @pytest.mark.skipif(targets.HAS_GPU, reason="compute-sanitizer covers a GPU")
@@ -35,5 +27,7 @@ def test_kernels_are_clean(module, selection):
     native_builds.build(module, sanitized=True)
     files = [native_builds.ROOT / "tests" / name for name in FILES]
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", selection, *files]
-    result = subprocess.run(command, env=sanitized_environment(), capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=native_builds.sanitized_environment(), capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[:5000]

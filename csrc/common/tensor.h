@@ -30,6 +30,10 @@ struct Tensor {
   }
 };
 
+FH_INLINE Index element_count(const Tensor& tensor) {
+  return tensor.size[0] * tensor.size[1] * tensor.size[2] * tensor.size[3];
+}
+
 template <typename T>
 FH_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

@@ -9,6 +9,7 @@ namespace fastheads::cpu {
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr Index kHugePage = Index(2) << 20;
+  if (bytes < 2 * kHugePage) return;
   const Index address = Index(reinterpret_cast<std::uintptr_t>(data));
   const Index begin = round_up(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
@@ -32,7 +33,6 @@ void* Context::take_bytes(Index bytes) {
 #ifdef __SANITIZE_ADDRESS__
   return allocate_(bytes);  // an allocation each, so that an overrun is caught
 #else
-  constexpr Index kBlock = 64 << 10;  // small requests share a block: each one calls into Python
   bytes = round_up(bytes, 64);
   if (bytes >= kBlock) {
     void* data = allocate_(bytes);

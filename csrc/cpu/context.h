@@ -82,8 +82,10 @@ class Context {
 
   int threads_;
   std::function<void*(Index)> allocate_;
-  char* spare_ = nullptr;
-  Index spare_bytes_ = 0;
+  static constexpr Index kBlock = 64 << 10;  // small requests share a block
+  alignas(64) char first_block_[kBlock];     // so that a small call never has to ask Python
+  char* spare_ = first_block_;
+  Index spare_bytes_ = kBlock;
 };
 
 }  // namespace fastheads::cpu

@@ -3,6 +3,7 @@
 // and each output is a mix of the slots. The plain convolution is the case where nothing is mixed.
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "cpu/context.h"
@@ -14,25 +15,34 @@ namespace fastheads::cpu::FH_ISA {
 template <typename T>
 class Mixer {
  public:
-  explicit Mixer(Index rows = 0) : rows_(rows) {}
+  explicit Mixer(Index rows = 0) : starts_(rows + 2) {}
 
+  // In any order of rows, before `seal`.
   void add(Index row, Index source, double weight) {
-    if (weight != 0) rows_[row].push_back({source, T(weight)});
+    if (weight != 0) terms_.push_back({row, source, T(weight)}), ++starts_[row + 2];
+  }
+
+  void seal() {
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    for (const Term& term : std::vector(terms_)) terms_[starts_[term.row + 1]++] = term;
+    starts_.pop_back();
   }
 
   Mixer transposed(Index sources) const {
     Mixer result(sources);
-    for (Index row = 0; row < Index(rows_.size()); ++row) {
-      for (const Term& term : rows_[row]) result.add(term.source, row, term.weight);
-    }
+    for (const Term& term : terms_) result.add(term.source, term.row, term.weight);
+    result.seal();
     return result;
   }
 
   void apply(Index channels, Matrix<T> source, Matrix<T> target) const {
-    for_packs<T, 8>(0, channels, [&](auto zero, Index c) FH_INLINE_LAMBDA {
-      for (Index row = 0; row < Index(rows_.size()); ++row) {
+    const Index rows = Index(starts_.size()) - 1;
+    const Index* starts = starts_.data();
+    const Term* terms = terms_.data();
+    for_halving_packs<T, 8>(0, channels, [&](auto zero, Index c) FH_INLINE_LAMBDA {
+      for (Index row = 0, i = 0; row < rows; ++row) {
         auto sum = zero;
-        for (const Term& term : rows_[row]) sum.add(term.weight, source.at(term.source) + c);
+        for (; i < starts[row + 1]; ++i) sum.add(terms[i].weight, source.at(terms[i].source) + c);
         sum.write(target.at(row) + c);
       }
     });
@@ -40,10 +50,11 @@ class Mixer {
 
  private:
   struct Term {
-    Index source;
+    Index row, source;
     T weight;
   };
-  std::vector<std::vector<Term>> rows_;
+  std::vector<Term> terms_;
+  std::vector<Index> starts_;
 };
 
 template <typename T>
@@ -55,9 +66,10 @@ class Conv1dPlan {
   Mixer<T> taps;             // rows (product) from the taps
   Mixer<T> outputs;          // the outputs from rows (tile, slot)
 
-  Conv1dPlan(Index length, Index out_length, Index kernel, Index stride, Index padding)
+  Conv1dPlan(bool may_mix, Index length, Index out_length, Index kernel, Index stride,
+             Index padding)
       : length_(length), out_length_(out_length), stride_(stride), padding_(padding) {
-    const bool toom_cook = kernel == 5 && stride == 2 &&
+    const bool toom_cook = may_mix && kernel == 5 && stride == 2 &&
                            ceil_div(out_length, kToomOutputs) * kToomProducts < out_length * kernel;
     tile_outputs_ = toom_cook ? kToomOutputs : 1;
     tiles = ceil_div(out_length, tile_outputs_);
@@ -66,6 +78,7 @@ class Conv1dPlan {
     taps = Mixer<T>(products);
     outputs = Mixer<T>(out_length);
     toom_cook ? plan_toom_cook() : plan_plain();
+    for (Mixer<T>* mixer : {&inputs, &taps, &outputs}) mixer->seal();
   }
 
   Index slot_count() const { return Index(slots.size()); }

@@ -60,7 +60,7 @@ class DeformBackward {
     row_scratch_ = context_.take_per_thread<T>(tile_size_ * slice_size_);
     if (need_coordinates_ || grads_.weight) {
       const Tensor input = to_channels_last<T>(call_.input, context_);
-      source_ = corner_source(input.at<T>(), shape_.channels, shape_, context_);
+      source_ = corner_source(input.at<T>(), shape_, context_);
     }
     if (need_column_grads_) {
       weight_ = {context_.take<T>(depth * shape_.group_out_channels), shape_.group_out_channels};
@@ -71,6 +71,7 @@ class DeformBackward {
     if (grads_.input) {
       grad_input_ = channels_last_like<T>(grads_.input, context_);
       fill_zero<T>(grad_input_, context_);
+      discarded_ = corner_source<T>(nullptr, shape_, context_).outside;
     }
     if (grads_.weight) {
       columns_ = context_.take<T>(depth * column_stride_);
@@ -150,13 +151,13 @@ class DeformBackward {
       }
       if (!need_coordinates_ && !grads_.weight) continue;
       for_groups(slice_, shape_.offset_group_channels, [&](Index group, Range channels) {
-        run.locate(group, tap);
+        run.locate(group, tap, source_);
         const Index column = channels.begin - slice_.begin;
         if (need_coordinates_) {
           revisit_samples(run, group * shape_.taps + tap, channels,
                           sample_grads(tap).from(begin, column), samples.from(0, column));
         } else {
-          blend_samples<Blend::kGradient>(run, source_, channels, samples.from(0, column));
+          blend_samples<true>(run, channels, samples.from(0, column));
         }
       });
       if (!grads_.weight) continue;
@@ -169,15 +170,14 @@ class DeformBackward {
   // One read of the corners gives both the coordinate gradients and the samples themselves.
   void revisit_samples(const PositionRun<T>& run, Index mask_channel, Range channels,
                        Matrix<T> sample_grads, Matrix<T> samples) const {
-    const Tensor grad_offset = grads_.offsets[task_], grad_mask = grads_.masks[task_];
-    const CornerSource<T> source = source_;
-    for (int i = 0; i < run.count(); ++i) {
-      const Sample<T> sample = run.sample(i);
-      T* corners[4];
-      source.find(run.image(i), sample, corners);
+    const int count = run.count();
+    T dots[4][PositionRun<T>::kMost];
+    for (int i = 0; i < count; ++i) {
+      const T* corners[4] = {run.corner(i, 0), run.corner(i, 1), run.corner(i, 2),
+                             run.corner(i, 3)};
       const T weights[4] = {run.weight(i, 0), run.weight(i, 1), run.weight(i, 2), run.weight(i, 3)};
       Vec<T> wide_dots[4] = {};
-      T dots[4] = {};
+      T narrow_dots[4] = {};
       for_packs<T>(0, channels.size(), [&](auto pack, Index c) FH_INLINE_LAMBDA {
         using V = typename decltype(pack)::Part;
         const V grad = load<V>(sample_grads.at(i) + c);
@@ -185,7 +185,7 @@ class DeformBackward {
           const V value = load<V>(corners[corner] + channels.begin + c);
           pack.parts[0] += weights[corner] * value;
           if constexpr (std::is_same_v<V, T>) {
-            dots[corner] += grad * value;
+            narrow_dots[corner] += grad * value;
           } else {
             wide_dots[corner] += grad * value;
           }
@@ -193,15 +193,20 @@ class DeformBackward {
         pack.write(samples.at(i) + c);
       });
       FH_UNROLL for (int corner = 0; corner < 4; ++corner) {
-        dots[corner] += sum_lanes<T>(wide_dots[corner]);
+        if (channels.size() >= kLanes<T>) narrow_dots[corner] += sum_lanes<T>(wide_dots[corner]);
+        dots[corner][i] = narrow_dots[corner];
       }
-      const SampleGradient<T> grad = sample_gradient(sample, dots);
-      if (grad_mask) *run.element(grad_mask, i, mask_channel) += grad.mask;
-      if (!grad_offset) continue;
-      T* dy = run.element(grad_offset, i, 2 * mask_channel);
-      dy[0] += grad.dy;
-      dy[grad_offset.stride[1]] += grad.dx;
     }
+    T *const dy = dots[0], *const dx = dots[1], *const mask = dots[2];
+    for (int i = 0; i < count; ++i) {
+      const auto grad =
+          sample_gradient(run.sample(i), {dots[0][i], dots[1][i], dots[2][i], dots[3][i]});
+      dy[i] = grad.dy, dx[i] = grad.dx, mask[i] = grad.mask;
+    }
+    if (grads_.masks[task_]) run.add_to_channel(grads_.masks[task_], mask_channel, mask);
+    if (!grads_.offsets[task_]) return;
+    run.add_to_channel(grads_.offsets[task_], 2 * mask_channel, dy);
+    run.add_to_channel(grads_.offsets[task_], 2 * mask_channel + 1, dx);
   }
 
   void accumulate_chunk() const {
@@ -221,23 +226,25 @@ class DeformBackward {
   }
 
   void scatter(Range owned) const {
-    const CornerSource<T> target{grad_input_.at<T>(), 0,      shape_.channels, shape_.height,
-                                 shape_.width,        nullptr};
+    const CornerSource<T> target{grad_input_.at<T>(), discarded_};
     for_groups(chunk_, PositionRun<T>::kMost, [&](Index, Range positions) {
       PositionRun<T> run(call_, shape_, task_, positions.begin, positions.end);
       for_groups(owned, shape_.offset_group_channels, [&](Index group, Range channels) {
         for (int tap = 0; tap < shape_.taps; ++tap) {
-          run.locate(group, tap);
+          run.locate(group, tap, target);
           const Matrix<T> grads = sample_grads(tap).from(positions.begin - chunk_.begin);
           for (int i = 0; i < run.count(); ++i) {
-            T* corners[4];
-            target.find(run.image(i), run.sample(i), corners);
-            for_packs<T, 4>(channels.begin, channels.end, [&](auto grad, Index c) FH_INLINE_LAMBDA {
-              grad.read(grads.at(i) + (c - slice_.begin));
-              FH_UNROLL for (int corner = 0; corner < 4; ++corner) {
-                if (corners[corner]) grad.add_to(corners[corner] + c, run.weight(i, corner));
-              }
-            });
+            T* corners[4] = {run.corner(i, 0), run.corner(i, 1), run.corner(i, 2),
+                             run.corner(i, 3)};
+            const T weights[4] = {run.weight(i, 0), run.weight(i, 1), run.weight(i, 2),
+                                  run.weight(i, 3)};
+            for_halving_packs<T, 4>(channels.begin, channels.end,
+                                    [&](auto grad, Index c) FH_INLINE_LAMBDA {
+                                      grad.read(grads.at(i) + (c - slice_.begin));
+                                      FH_UNROLL for (int corner = 0; corner < 4; ++corner) {
+                                        grad.add_to(corners[corner] + c, weights[corner]);
+                                      }
+                                    });
           }
         }
       });
@@ -289,7 +296,8 @@ class DeformBackward {
 
   CornerSource<T> source_{};
   Tensor grad_input_;
-  Matrix<T> weight_{};  // the slice's, as [(channel, tap), output channel]
+  T* discarded_ = nullptr;  // a cell that takes the gradients of corners off the map
+  Matrix<T> weight_{};      // the slice's, as [(channel, tap), output channel]
   T *sample_grads_ = nullptr, *columns_ = nullptr, *chunk_grads_ = nullptr, *grad_weight_ = nullptr;
   PerThread<T> row_scratch_{}, grad_scratch_{}, product_scratch_{};
 };

@@ -13,11 +13,7 @@ void sample_columns(PositionRun<T>& run, const DeformShape& shape, const CornerS
   const Index padded = round_up(run.count(), kPanel<T>);
   fill_matrix(padded - run.count(), slice.size(), T(0), rows.from(run.count()));
   for (int tap = 0; tap < shape.taps; ++tap) {
-    for_groups(slice, shape.offset_group_channels, [&](Index group, Range channels) {
-      run.locate(group, tap);
-      blend_samples<Blend::kStore>(run, source, channels,
-                                   rows.from(0, channels.begin - slice.begin));
-    });
+    sample_tap(run, shape, source, slice, tap, rows);
     Panels<T> tap_rows = columns.from(tap);
     tap_rows.row_stride *= shape.taps;
     copy_to_panels(slice.size(), padded, rows.transposed(), tap_rows);
@@ -30,7 +26,7 @@ void deform_sample_first(const DeformCall& call, const Tensors& outputs, Context
   const DeformShape shape(call);
   context.limit_threads(multiply_adds(call, shape));
   const Tensor input = to_channels_last<T>(call.input, context);
-  const auto source = corner_source(input.at<T>(), shape.channels, shape, context);
+  const auto source = corner_source(input.at<T>(), shape, context);
   const Matrix<T> weight{call.weight.at<T>(), shape.group_channels * shape.taps};
 
   constexpr Index kDepth = 576;  // with a full tile, the columns take under half of a 512 KB L2

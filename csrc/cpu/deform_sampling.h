@@ -10,6 +10,12 @@
 
 namespace fastheads::cpu::FH_ISA {
 
+// Dense channels-last maps. Corners off the map resolve to `outside`, a row of one cell's size.
+template <typename T>
+struct CornerSource {
+  T *data, *outside;
+};
+
 // Up to kMost consecutive positions of one task.
 template <typename T>
 class PositionRun {
@@ -36,9 +42,6 @@ class PositionRun {
 
   int count() const { return count_; }
   Index image(int i) const { return images_[i]; }
-  T* element(const Tensor& map, int i, Index channel) const {
-    return map.at<T>(images_[i], channel, rows_[i], columns_[i]);
-  }
 
   // Locates one tap's samples for the whole run, in vectors.
   void locate(Index offset_group, int tap) {
@@ -58,6 +61,25 @@ class PositionRun {
     }
   }
 
+  // Also finds their corners. That has no branches, since nothing predicts which are on the map.
+  void locate(Index offset_group, int tap, CornerSource<T> source) {
+    locate(offset_group, tap);
+    const int count = count_, height = shape_.height, width = shape_.width;
+    const Address cell = shape_.channels * sizeof(T), row = width * cell, image = height * row;
+    const Address data = Address(source.data), outside = Address(source.outside);
+    for (int i = 0; i < count; ++i) {
+      const Sample<T> s = sample(i);
+      const Address first = data + images_[i] * image + s.top * row + s.left * cell;
+      FH_UNROLL for (int corner = 0; corner < 4; ++corner) {
+        const Address address = first + (corner >> 1) * row + (corner & 1) * cell;
+        const Address kept = -Address(s.on_map(corner, height, width));
+        corners_[corner][i] = (address & kept) | (outside & ~kept);
+      }
+    }
+  }
+
+  FH_INLINE T* corner(int i, int corner) const { return reinterpret_cast<T*>(corners_[corner][i]); }
+
   FH_INLINE Sample<T> sample(int i) const {
     return {top_[i], left_[i], down_[i], right_[i], mask_values_[i], false};
   }
@@ -65,18 +87,30 @@ class PositionRun {
   // For forward kernels: adding it to a weight makes the sample NaN if its offset was.
   FH_INLINE T nan_or_zero(int i) const { return nan_or_zero_[i]; }
 
+  // Adds a value for each position to a channel of a map that has the outputs' size.
+  void add_to_channel(const Tensor& map, Index channel, const T* values) const {
+    for_rows(map, channel, [&](T* row, int first, int length) FH_INLINE_LAMBDA {
+      for (int i = 0; i < length; ++i) row[i * map.stride[3]] += values[first + i];
+    });
+  }
+
  private:
+  using Address = std::uintptr_t;  // unsigned, since that of a far sample wraps around
+
+  template <typename Body>
+  FH_INLINE void for_rows(const Tensor& map, Index channel, Body&& body) const {
+    for (int row = 0, first = 0; row < row_count_; first = row_ends_[row++]) {
+      body(map.at<T>(images_[first], channel, rows_[first], columns_[first]), first,
+           row_ends_[row] - first);
+    }
+  }
+
   FH_INLINE void read_channel(const Tensor& map, Index channel, T* values) const {
     const Index stride = map.stride[3];
-    for (int row = 0, first = 0; row < row_count_; first = row_ends_[row++]) {
-      const T* source = element(map, first, channel);
-      const int length = row_ends_[row] - first;
-      if (stride == 1) {
-        copy_row(length, source, values + first);
-      } else {
-        for (int i = 0; i < length; ++i) values[first + i] = source[i * stride];
-      }
-    }
+    for_rows(map, channel, [&](const T* row, int first, int length) FH_INLINE_LAMBDA {
+      if (stride == 1) return copy_row(length, row, values + first);
+      for (int i = 0; i < length; ++i) values[first + i] = row[i * stride];
+    });
   }
 
   const DeformShape& shape_;
@@ -86,57 +120,54 @@ class PositionRun {
   int row_count_ = 0, row_ends_[kMost];
   int rows_[kMost], columns_[kMost], top_[kMost], left_[kMost];
   T down_[kMost], right_[kMost], mask_values_[kMost], nan_or_zero_[kMost], weights_[4][kMost];
-};
-
-// Dense channels-last maps. Corners off the map resolve to `outside`, a row of one cell's size.
-template <typename T>
-struct CornerSource {
-  T* data;
-  Index first_image, cell_stride;
-  int height, width;
-  T* outside;
-
-  FH_INLINE void find(Index image, const Sample<T>& s, T* (&corners)[4]) const {
-    const Index cell = ((image - first_image) * height + s.top) * width + s.left;
-    const bool inside = s.on_map(0, height, width) && s.on_map(3, height, width);
-    FH_UNROLL for (int corner = 0; corner < 4; ++corner) {
-      const Index neighbour = cell + (corner >> 1) * Index(width) + (corner & 1);
-      corners[corner] = __builtin_expect(inside, 1) || s.on_map(corner, height, width)
-                            ? data + neighbour * cell_stride
-                            : outside;
-    }
-  }
+  Address corners_[4][kMost];
 };
 
 template <typename T>
-CornerSource<T> corner_source(T* data, Index cell_stride, const DeformShape& shape,
-                              Context& context) {
-  T* zeros = context.take<T>(cell_stride);
-  std::fill_n(zeros, cell_stride, T(0));
-  return {data, 0, cell_stride, shape.height, shape.width, zeros};
+CornerSource<T> corner_source(T* data, const DeformShape& shape, Context& context) {
+  T* zeros = context.take<T>(shape.channels);
+  std::fill_n(zeros, shape.channels, T(0));
+  return {data, zeros};
 }
 
-// What blend_samples does with a sample: store it, add it, or store it with NaN offsets as zeros.
-enum class Blend { kStore, kAdd, kGradient };
-
-// Blends `channels` of each located sample of `run` into a row of its own.
-template <Blend Mode, typename T>
-void blend_samples(const PositionRun<T>& run, const CornerSource<T> source, Range channels,
-                   Matrix<T> rows) {
-  for (int i = 0; i < run.count(); ++i) {
-    T* corners[4];
-    source.find(run.image(i), run.sample(i), corners);
+// Blends `channels` of each located sample of `run` into a row of its own. For a gradient, a NaN
+// offset gives zeros.
+template <bool ForGradient, typename T>
+void blend_samples(const PositionRun<T>& run, Range channels, Matrix<T> rows) {
+  const int count = run.count();
+  if (channels.size() < 3) {  // a loop over them inside would cost more than the blend
+    for (Index c = channels.begin; c < channels.end; ++c) {
+      T* value = rows.at(0) + (c - channels.begin);
+      for (int i = 0; i < count; ++i, value += rows.row_stride) {
+        T sum = ForGradient ? 0 : run.nan_or_zero(i);
+        FH_UNROLL for (int k = 0; k < 4; ++k) sum += run.weight(i, k) * run.corner(i, k)[c];
+        *value = sum;
+      }
+    }
+    return;
+  }
+  for (int i = 0; i < count; ++i) {
+    const T* corners[4] = {run.corner(i, 0), run.corner(i, 1), run.corner(i, 2), run.corner(i, 3)};
     T weights[4] = {run.weight(i, 0), run.weight(i, 1), run.weight(i, 2), run.weight(i, 3)};
-    if constexpr (Mode != Blend::kGradient) weights[0] += run.nan_or_zero(i);
+    if constexpr (!ForGradient) weights[0] += run.nan_or_zero(i);
     T* row = rows.at(i);
-    for_packs<T, 4>(0, channels.size(), [&](auto sum, Index c) FH_INLINE_LAMBDA {
-      if constexpr (Mode == Blend::kAdd) sum.read(row + c);
+    for_halving_packs<T, 4>(0, channels.size(), [&](auto sum, Index c) FH_INLINE_LAMBDA {
       FH_UNROLL for (int corner = 0; corner < 4; ++corner) {
         sum.add(weights[corner], corners[corner] + channels.begin + c);
       }
       sum.write(row + c);
     });
   }
+}
+
+// Fills rows[position][channel - slice.begin] with one tap's samples.
+template <typename T>
+void sample_tap(PositionRun<T>& run, const DeformShape& shape, CornerSource<T> source, Range slice,
+                int tap, Matrix<T> rows) {
+  for_groups(slice, shape.offset_group_channels, [&](Index group, Range channels) {
+    run.locate(group, tap, source);
+    blend_samples<false>(run, channels, rows.from(0, channels.begin - slice.begin));
+  });
 }
 
 // How many input channels to sample at a time, for about `depth` rows of columns.

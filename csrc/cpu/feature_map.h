@@ -58,7 +58,7 @@ inline bool is_channels_last(const Tensor& map) {
 // `map` itself if it is dense and channels-last, and otherwise uninitialised scratch that is.
 template <typename T>
 Tensor channels_last_like(Tensor map, Context& context) {
-  if (!is_channels_last(map)) map.data = context.take<T>(pixel_count(map) * map.size[1]);
+  if (!is_channels_last(map)) map.data = context.take<T>(element_count(map));
   Index stride = 1;
   for (int dim : {1, 3, 2, 0}) stride = (map.stride[dim] = stride) * map.size[dim];
   return map;
@@ -99,7 +99,7 @@ void fill_zero(T* data, Index count, Context& context) {
 // For a dense tensor in any memory format.
 template <typename T>
 void fill_zero(const Tensor& dense, Context& context) {
-  fill_zero(dense.at<T>(), pixel_count(dense) * dense.size[1], context);
+  fill_zero(dense.at<T>(), element_count(dense), context);
 }
 
 }  // namespace fastheads::cpu::FH_ISA

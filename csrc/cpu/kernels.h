@@ -1,5 +1,5 @@
-// The entry points of one instruction set's build. Every floating operand has one dtype, float32 or
-// float64, except the RoIs, which may have either. No tensor is empty except the RoIs.
+// The entry points of one instruction set's build. Results are dense, integers are int64, and no
+// tensor is empty.
 #pragma once
 
 #include <vector>
@@ -13,9 +13,8 @@ using Tensors = std::vector<Tensor>;
 
 template <typename Call>
 struct Family {
-  void (*forward)(const Call& call, const Tensors& outputs, Context& context);
-  void (*backward)(const Call& call, const Tensors& grad_outputs, const Call& grads,
-                   Context& context);
+  void (*forward)(Call call, Tensors outputs, Context& context);
+  void (*backward)(Call call, Tensors grad_outputs, Call grads, Context& context);
 };
 
 struct Kernels {

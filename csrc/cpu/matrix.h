@@ -24,7 +24,7 @@ struct Matrix {
 // Inline, since rows are often too short to repay a call to memcpy.
 template <typename T>
 FH_INLINE void copy_row(Index count, const T* source, T* target) {
-  for_packs<T, 2>(0, count, [&](auto pack, Index i) FH_INLINE_LAMBDA {
+  for_halving_packs<T, 2>(0, count, [&](auto pack, Index i) FH_INLINE_LAMBDA {
     pack.read(source + i);
     pack.write(target + i);
   });
@@ -59,6 +59,7 @@ void copy_transposing(Index rows, Index columns, Matrix<T> source, Matrix<T> tar
 
 template <typename T>
 void copy_matrix(Index rows, Index columns, Matrix<T> source, Matrix<T> target) {
+  if (columns == 1) source.column_stride = target.column_stride = 0;  // it says nothing of layout
   if (source.row_stride == 1 && rows > 1 && (source.column_stride != 1 || rows > columns)) {
     std::swap(rows, columns);
     source = source.transposed();
@@ -69,6 +70,10 @@ void copy_matrix(Index rows, Index columns, Matrix<T> source, Matrix<T> target) 
   } else if (source.column_stride == 1 && target.row_stride == 1 &&
              lesser(rows, columns) >= kLanes<T>) {
     copy_transposing(rows, columns, source, target);
+  } else if (columns < kLanes<T> && columns < rows) {
+    for (Index column = 0; column < columns; ++column) {
+      for (Index row = 0; row < rows; ++row) *target.at(row, column) = *source.at(row, column);
+    }
   } else {
     for (Index row = 0; row < rows; ++row) {
       for (Index column = 0; column < columns; ++column) {

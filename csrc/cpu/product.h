@@ -79,4 +79,39 @@ void multiply(Index rows, Index columns, Index depth, Matrix<T> a, Panels<T> b, 
   }
 }
 
+constexpr int kDotRows = 3;
+
+// c[i][j] += the dot product of a's row i and b's row j. Those rows are contiguous, and b has few.
+template <typename T>
+void add_dot_products(Index rows, Index columns, Index depth, Matrix<T> a, Matrix<T> b,
+                      Matrix<T> c) {
+  constexpr int kColumns = 4;
+  const Index step = round_up(32768 / columns, kLanes<T>);  // that much of b stays in L2
+  for (Index first = 0; first < depth; first += step) {
+    for (Index row = 0; row < rows; row += kDotRows) {
+      for (Index column = 0; column < columns; column += kColumns) {
+        // Past an edge, the last row is repeated and its products are dropped.
+        const T *left[kDotRows], *right[kColumns];
+        FH_UNROLL for (int i = 0; i < kDotRows; ++i) left[i] = a.at(lesser(row + i, rows - 1));
+        FH_UNROLL for (int j = 0; j < kColumns; ++j) right[j] =
+            b.at(lesser(column + j, columns - 1));
+        Vec<T> sums[kDotRows * kColumns] = {};
+        const Index last = lesser(first + step, depth), whole = last - last % kLanes<T>;
+        for (Index k = first; k < whole; k += kLanes<T>) {
+          FH_UNROLL for (int n = 0; n < kDotRows * kColumns; ++n) {
+            sums[n] += load<Vec<T>>(left[n % kDotRows] + k) * load<Vec<T>>(right[n / kDotRows] + k);
+          }
+        }
+        FH_UNROLL for (int n = 0; n < kDotRows * kColumns; ++n) {
+          const int i = n % kDotRows, j = n / kDotRows;
+          if (row + i >= rows || column + j >= columns) continue;
+          T total = sum_lanes<T>(sums[n]);
+          for (Index k = whole; k < last; ++k) total += left[i][k] * right[j][k];
+          *c.at(row + i, column + j) += total;
+        }
+      }
+    }
+  }
+}
+
 }  // namespace fastheads::cpu::FH_ISA

@@ -47,8 +47,7 @@ void roi_align_forward(const RoiCall& call, const Tensor& output, Context& conte
 template <typename T>
 void roi_align_backward(const RoiCall& call, const Tensor& grad_output, const RoiCall& grads,
                         Context& context) {
-  context.limit_threads(pooling_operations(call) +
-                        pixel_count(call.features[0]) * call.features[0].size[1]);
+  context.limit_threads(pooling_operations(call) + element_count(call.features[0]));
   const Pyramid<T> pyramid(call, context, bool(grads.gate));
   const PyramidGradients<T> gradients(pyramid, grads, context);
 

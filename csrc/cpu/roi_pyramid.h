@@ -3,6 +3,7 @@
 #pragma once
 
 #include <limits>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -27,8 +28,8 @@ class Pyramid {
     Index sides[2] = {0, 0};
     for (int level = 0; level < call.level_count; ++level) {
       const Tensor& map = call.features[level];
-      const bool usable = !reads_maps || !used_[level] || is_planar<T>(map) || map.stride[1] == 1;
-      maps_[level] = usable ? map : to_channels_last<T>(map, context);
+      maps_[level] =
+          reads_maps && repays_relaying(map, level) ? to_channels_last<T>(map, context) : map;
       for (int axis : {0, 1}) sides[axis] = greater(sides[axis], map.size[2 + axis]);
     }
     for (int axis : {0, 1}) {
@@ -37,8 +38,16 @@ class Pyramid {
       cells_[axis] = context.take_per_thread<int>(capacity);
       weights_[axis] = context.take_per_thread<T>(capacity);
     }
-    line_values_ = context.take_per_thread<T>(sides[1] * kLanes<T>);
+    line_values_ = context.take_per_thread<T>(greater<Index>(sides[1], kLanes<T>) * kLanes<T>);
     line_firsts_ = context.take_per_thread<int>(sides[1]);
+  }
+
+  // Whether a channels-last copy of a level's map, or of its gradient, costs less than it saves.
+  bool repays_relaying(const Tensor& map, int level) const {
+    const bool is_strided = !is_planar<T>(map) && map.stride[1] != 1;
+    const bool is_half = map.dtype == DType::kFloat16 || map.dtype == DType::kBFloat16;
+    return is_strided && !is_half && channels >= kLanes<T> &&
+           pixel_count(map) < 4 * rois_on_[level] * bins;
   }
 
   // RoIs are visited by rank: map by map, and down each map, so that neighbours share the cache.
@@ -59,15 +68,13 @@ class Pyramid {
 
   // Without the gate. A RoI that is not finite pools zeros.
   void pool(const Footprint<T>& f, Range range, Matrix<T> pooled, int thread) const {
-    const Tensor& map = maps_[f.roi.level];
-    is_planar<T>(map) ? pool_planar(f, map, range, pooled, line(thread))
-                      : pool_channels_last(f, map, range, pooled);
+    pool_roi(f, maps_[f.roi.level], range, pooled, line(thread));
   }
 
   // The gate's rows are contiguous.
   void apply_gate(const Footprint<T>& f, Range range, Matrix<T> values) const {
     if (!call.gate || f.roi.status != RoiStatus::kValid) return;
-    for_packs<T>(0, range.size(), [&](auto pack, Index c) FH_INLINE_LAMBDA {
+    for_halving_packs<T, 1>(0, range.size(), [&](auto pack, Index c) FH_INLINE_LAMBDA {
       using V = typename decltype(pack)::Part;
       const V gate = load<V>(call.gate.at<T>(f.roi.image) + range.begin + c);
       for (Index bin = 0; bin < bins; ++bin) {
@@ -86,16 +93,16 @@ class Pyramid {
 
  private:
   struct Rank {
-    Index map, band, left, index;
-    bool operator<(const Rank& other) const {
-      return std::tie(map, band, left, index) <
-             std::tie(other.map, other.band, other.left, other.index);
-    }
+    Index map, place, index;
   };
 
   void sort_rois(Context& context) {
     constexpr double kBandRows = 16;
-    ranks_ = context.take<Rank>(count);
+    constexpr Index kCachedValues = 1 << 16;  // on a smaller map, the order makes no difference
+    const Index maps = call.features[0].size[0] * call.level_count;
+    Rank* const given = context.take<Rank>(count);
+    Index* const ends = context.take<Index>(maps + 1);
+    std::fill_n(ends, maps + 1, 0);
     for (Index i = 0; i < count; ++i) {
       const Roi roi = read_roi(call, i);
       if (roi.status == RoiStatus::kBadImage) {
@@ -111,15 +118,24 @@ class Pyramid {
         const RoiAxis& a = roi.axes[axis];
         return lesser(0x1p31, greater(0.0, a.start + a.bin * call.output_size[axis] / 2));
       };
-      ranks_[i] = {roi.image * call.level_count + roi.level, Index(centre(0) / kBandRows),
-                   Index(centre(1)), i};
-      used_[roi.level] = true;
+      const Index map = roi.image * call.level_count + roi.level;
+      given[i] = {map, (Index(centre(0) / kBandRows) << 32) + Index(centre(1)), i};
+      ++ends[map + 1], ++rois_on_[roi.level];
     }
-    std::sort(ranks_, ranks_ + count);
+    std::partial_sum(ends, ends + maps, ends);
+    ranks_ = context.take<Rank>(count);
+    for (Index i = 0; i < count; ++i) ranks_[ends[given[i].map]++] = given[i];
+    for (Index map = 0; map < maps; ++map) {
+      const Tensor& level = call.features[map % call.level_count];
+      if (channels < 16 || channels * level.size[2] * level.size[3] < kCachedValues) continue;
+      std::sort(ranks_ + (map ? ends[map - 1] : 0), ranks_ + ends[map], [](Rank a, Rank b) {
+        return std::tie(a.place, a.index) < std::tie(b.place, b.index);
+      });
+    }
   }
 
   Rank* ranks_;
-  bool used_[kMaxLevels] = {};
+  Index rois_on_[kMaxLevels] = {};
   Tensor maps_[kMaxLevels];
   PerThread<int> starts_[2], cells_[2], line_firsts_;
   PerThread<T> weights_[2], line_values_;
@@ -139,7 +155,8 @@ class PyramidGradients {
     for (int level = 0; level < pyramid.call.level_count; ++level) {
       const Tensor& grad = grads.features[level];
       if (!grad) continue;
-      maps_[level] = is_planar<T>(grad) ? grad : channels_last_like<T>(grad, context);
+      maps_[level] =
+          pyramid.repays_relaying(grad, level) ? channels_last_like<T>(grad, context) : grad;
       fill_zero<T>(maps_[level], context);
       wants_maps_ = true;
     }
@@ -152,7 +169,7 @@ class PyramidGradients {
   void record_gate_grad(const Footprint<T>& f, Range range, Matrix<T> pooled,
                         Matrix<T> grads) const {
     T* row = gate_rows_ + f.index * pyramid_.channels + range.begin;
-    for_packs<T>(0, range.size(), [&](auto sum, Index c) FH_INLINE_LAMBDA {
+    for_halving_packs<T, 1>(0, range.size(), [&](auto sum, Index c) FH_INLINE_LAMBDA {
       using V = typename decltype(sum)::Part;
       for (Index bin = 0; bin < pyramid_.bins; ++bin) {
         sum.parts[0] += load<V>(pooled.at(bin) + c) * load<V>(grads.at(bin) + c);
@@ -164,9 +181,7 @@ class PyramidGradients {
   // Only one thread at a time may hold a given map and channel.
   void scatter(const Footprint<T>& f, Range range, Matrix<T> grads, int thread) const {
     const Tensor& map = maps_[f.roi.level];
-    if (!map) return;
-    is_planar<T>(map) ? scatter_planar(f, map, range, grads, pyramid_.line(thread))
-                      : scatter_channels_last(f, map, range, grads);
+    if (map) scatter_roi(f, map, range, grads, pyramid_.line(thread));
   }
 
   void finish() const {

@@ -65,8 +65,9 @@ struct Pack {
   static constexpr int kPartWidth = sizeof(V) / sizeof(T), kWidth = N * kPartWidth;
   V parts[N];
 
-  // *this += weight * source[0 .. kWidth)
-  FH_INLINE void add(T weight, const T* source) {
+  // *this += weight * source[0 .. kWidth), from whatever `load` takes.
+  template <typename Pointer>
+  FH_INLINE void add(T weight, Pointer source) {
     FH_UNROLL for (int i = 0; i < N; ++i) parts[i] += weight * load<V>(source + i * kPartWidth);
   }
 
@@ -79,9 +80,10 @@ struct Pack {
   }
 
   // target[0 .. kWidth) += weight * *this
-  FH_INLINE void add_to(T* target, T weight) const {
+  template <typename Pointer>
+  FH_INLINE void add_to(Pointer target, T weight) const {
     FH_UNROLL for (int i = 0; i < N; ++i) {
-      T* part = target + i * kPartWidth;
+      const Pointer part = target + i * kPartWidth;
       store(part, load<V>(part) + weight * parts[i]);
     }
   }
@@ -95,6 +97,23 @@ FH_INLINE void for_packs(Index begin, Index end, Body&& body) {
   }
   for (; begin + kLanes<T> <= end; begin += kLanes<T>) body(Pack<T, Vec<T>, 1>{}, begin);
   for (; begin < end; ++begin) body(Pack<T, T, 1>{}, begin);
+}
+
+// As for_packs, but what is left after the whole vectors goes in vectors of half the width and so
+// on.
+template <typename T, int N, int Bytes = kVectorBytes, typename Body>
+FH_INLINE void for_halving_packs(Index begin, Index end, Body&& body) {
+  using V = std::conditional_t<Bytes == sizeof(T), T, typename VectorOf<T, Bytes>::type>;
+  constexpr Index kWidth = Bytes / sizeof(T);
+  if constexpr (Bytes == kVectorBytes) {
+    for (; N > 1 && begin + N * kWidth <= end; begin += N * kWidth) body(Pack<T, V, N>{}, begin);
+    for (; begin + kWidth <= end; begin += kWidth) body(Pack<T, V, 1>{}, begin);
+    if (begin == end) return;
+  } else if (begin + kWidth <= end) {
+    body(Pack<T, V, 1>{}, begin);
+    begin += kWidth;
+  }
+  if constexpr (kWidth > 1) for_halving_packs<T, N, Bytes / 2>(begin, end, body);
 }
 
 namespace shuffles {

@@ -1,4 +1,4 @@
-"""The vectorised C++ kernels. They compute in float32 or float64; half tensors are widened here."""
+"""The vectorised C++ kernels. They compute in float32 or float64."""
 
 import functools
 import os
@@ -9,11 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastheads.arguments import HALF_DTYPES, compute_dtype
 from fastheads.backends import native
-from fastheads.calls import Call, DeformCall, RoiCall, map_call, tensors_of
-
-HUGE_PAGE_WORTH_BYTES = 4 << 20
+from fastheads.calls import Call, DeformCall, GatedPointwiseCall
 
 
 def load() -> native.Loaded:
@@ -44,49 +41,32 @@ def why_not(call: Call) -> str | None:
 
 
 def forward(call: Call, outputs: Sequence[Tensor]) -> None:
-    wide = [_result_buffer(output, call) for output in outputs]
     kernel = getattr(kernels(), call.family + "_forward")
-    kernel(_prepare(call), wide, torch.get_num_threads(), _allocate)
-    _narrow(wide, outputs)
+    kernel(_prepare(call), outputs, torch.get_num_threads(), _allocate)
 
 
 def backward(call: Call, grad_outputs: Sequence[Tensor], grads: Call) -> None:
-    wide = map_call(lambda grad: _result_buffer(grad, call), grads)
-    grad_outputs = [grad.float() if grad.dtype in HALF_DTYPES else grad for grad in grad_outputs]
     kernel = getattr(kernels(), call.family + "_backward")
-    kernel(_prepare(call), grad_outputs, wide, torch.get_num_threads(), _allocate)
-    _narrow(tensors_of(wide), tensors_of(grads))
+    kernel(_prepare(call), grad_outputs, grads, torch.get_num_threads(), _allocate)
 
 
 def _prepare(call: Call) -> Call:
-    dtype = compute_dtype(call.lead.dtype)
-
-    def widen(tensor: Tensor) -> Tensor:
-        if tensor.dtype in (dtype, torch.float64, torch.int64):
-            return tensor
-        return tensor.to(dtype if tensor.is_floating_point() else torch.int64)
-
-    call = map_call(widen, call)
-    if isinstance(call, DeformCall) and not call.weight.is_contiguous():
-        return call._replace(weight=call.weight.contiguous())
-    if isinstance(call, RoiCall) and call.gate is not None:
-        return call._replace(gate=call.gate.contiguous())
-    return call
+    if isinstance(call, DeformCall):
+        return (
+            call if call.weight.is_contiguous() else call._replace(weight=call.weight.contiguous())
+        )
+    if isinstance(call, GatedPointwiseCall):
+        return call if call.counts is None else call._replace(counts=call.counts.long())
+    if call.gate is not None and not call.gate.is_contiguous():
+        call = call._replace(gate=call.gate.contiguous())
+    return call if call.levels is None else call._replace(levels=call.levels.long())
 
 
-def _result_buffer(result: Tensor, call: Call) -> Tensor:
-    dtype = compute_dtype(call.lead.dtype)
-    buffer = result if result.dtype == dtype else torch.empty_like(result, dtype=dtype)
-    if buffer.nbytes >= HUGE_PAGE_WORTH_BYTES:
-        for tensor in (buffer,) if buffer is result else (buffer, result):
-            _module().advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return buffer
-
-
-def _narrow(buffers: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    for buffer, result in zip(buffers, results, strict=True):
-        if buffer is not result:
-            result.copy_(buffer)
+def on_huge_pages(fresh: Tensor) -> Tensor:
+    """Makes the first write to a large new tensor several times cheaper."""
+    if fresh.is_cpu and _module():
+        _module().advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
+    return fresh
 
 
 def _allocate(size: int) -> Tensor:

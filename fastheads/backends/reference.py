@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastheads import reference
-from fastheads.calls import Call, DeformCall, RoiCall, map_call, tensor_slots
+from fastheads.calls import Call, DeformCall, RoiCall, map_call
 from fastheads.reference.precision import without_autocast
 
 
@@ -22,7 +22,7 @@ def forward(call: Call, outputs: Sequence[Tensor]) -> None:
 def backward(call: Call, grad_outputs: Sequence[Tensor], grads: Call) -> None:
     slots = [
         (operand, grad)
-        for operand, grad in zip(tensor_slots(call), tensor_slots(grads), strict=True)
+        for operand, grad in zip(call.slots, grads.slots, strict=True)
         if isinstance(operand, Tensor)
     ]
     wanted = [(operand, grad) for operand, grad in slots if grad is not None]

@@ -115,14 +115,15 @@ def torchvision_pooler(
     chosen: Sequence[Tensor] | None = None,
     output_size: Any = 7,
     sampling_ratio: int = 0,
+    aligned: bool = True,
 ) -> Tensor:
-    """What torchvision's MultiScaleRoIAlign does, but aligned and with mmdetection's level rule."""
+    """What torchvision's MultiScaleRoIAlign does, but with `aligned` and mmdetection's level rule."""
     from torchvision.ops import roi_align
 
     def pool(maps: Tensor, boxes: Tensor, stride: int) -> Tensor:
         autocast = torch.is_autocast_enabled(maps.device.type)
         boxes = boxes if autocast else boxes.to(maps.dtype)
-        return roi_align(maps, boxes, output_size, 1 / stride, sampling_ratio, True)
+        return roi_align(maps, boxes, output_size, 1 / stride, sampling_ratio, aligned)
 
     if len(features) == 1:
         return pool(features[0], rois, strides[0])

@@ -87,13 +87,13 @@ def torch_runner(
         if not backward:
             return outputs
         if not incoming:
-            incoming.extend(_incoming_gradient(output) for output in outputs)
+            incoming.extend(incoming_gradient(output) for output in outputs)
         return [*outputs, *torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True)]
 
     return run
 
 
-def _incoming_gradient(output: Tensor) -> Tensor:
+def incoming_gradient(output: Tensor) -> Tensor:
     """The same for every contender, and small enough for its sums to fit float16."""
     generator = torch.Generator(output.device).manual_seed(0)
     values = torch.randn(output.shape, generator=generator, device=output.device)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,13 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     images("--sample-image", action="store_true", help="the same, with matplotlib's photograph")
     add("--json", type=Path, help="write the results to this file")
     add("--chart", type=Path, help="draw them in this .png, .svg or .pdf file")
+    add = parser.add_argument_group("the sweep").add_argument
+    add("--sweep", action="store_true", help="time random shapes, through every interface")
+    add("--seed", type=int, help="default: a new one")
+    add("--cases", type=positive_int, default=300, help="how many to draw; default: 300")
+    add("--only", type=int, nargs="+", metavar="CASE", help="run just these cases of the seed")
 
 
 def run(options: argparse.Namespace) -> None:
-    from fastheads.bench import features, report, suite
-    from fastheads.bench.workload import Settings
-
     _check_outputs(options)
+    _check_sweep(options)
     device = device_of(options.device)
     if options.graph and (device.type != "cuda" or options.suite != "ops"):
         raise InputError("--graph needs a GPU, and the suite of ops")
@@ -54,6 +58,33 @@ def run(options: argparse.Namespace) -> None:
         torch.set_num_threads(options.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    (_run_sweep if options.sweep else _run_suite)(options, device)
+
+
+def _run_sweep(options: argparse.Namespace, device: torch.device) -> None:
+    from fastheads import installation
+    from fastheads.bench.sweep import shapes, timing
+
+    seed = random.randrange(10**6) if options.seed is None else options.seed
+    rows: list[timing.Row] = []
+    results = {"installation": installation.describe(), "device": device.type, "seed": seed}
+    print(
+        f"Seed {seed}. A ratio is the time of torchvision or eager PyTorch over ours.", flush=True
+    )
+    for number in options.only or range(options.cases):
+        case = shapes.draw(seed, number, options.ops, 1e-3 if options.size == "tiny" else 1)
+        _progress(f"case {number}: {case.op}")
+        torch.manual_seed(hash((seed, number)) % 2**32)
+        rows.append(timing.time_case(case, device))
+        if options.json:
+            options.json.write_text(json.dumps(results | {"cases": rows}) + "\n")
+    print(timing.as_text(rows))
+
+
+def _run_suite(options: argparse.Namespace, device: torch.device) -> None:
+    from fastheads.bench import features, report, suite
+    from fastheads.bench.workload import Settings
+
     torch.manual_seed(0)
     source = features.choose(options.image, options.sample_image, _progress)
     settings = Settings(
@@ -84,6 +115,16 @@ def run(options: argparse.Namespace) -> None:
 
 def _progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def _check_sweep(options: argparse.Namespace) -> None:
+    if not options.sweep and (options.seed is not None or options.only):
+        raise InputError("--seed and --only need --sweep")
+    if options.sweep and options.suite != "ops":
+        raise InputError("--sweep does not take --suite")
+    for name in ("quick", "dtype", "graph", "skip", "image", "sample_image", "chart"):
+        if options.sweep and getattr(options, name):
+            raise InputError(f"--sweep does not take --{name.replace('_', '-')}")
 
 
 def _check_outputs(options: argparse.Namespace) -> None:

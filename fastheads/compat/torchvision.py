@@ -172,7 +172,7 @@ def _pool_pyramid(
 ) -> Tensor:
     if len(features) == 1:
         return _roi_align(features[0], boxes, output_size, scales[0], sampling_ratio, False)
-    wanted = mapper(boxes)
+    wanted = mapper([torch.cat(boxes)])
     pooled = torch.ops.fastheads.pyramid_roi_align(
         [maps.to(features[0].dtype) for maps in features],
         _rois(boxes),

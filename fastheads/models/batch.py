@@ -100,11 +100,16 @@ class Truth(NamedTuple):
                     f"targets[{index}] must have boxes [N, 4] and labels [N], "
                     f"got {list(boxes.shape)} and {list(labels.shape)}"
                 )
-        rows = [target["boxes"].reshape(-1, 4).to(batch.scales) for target in targets]
-        classes = [target["labels"].to(batch.scales.device, torch.int64) for target in targets]
+        # Checked and padded where they are, so that targets on the CPU never wait for a GPU.
+        rows = [target["boxes"].reshape(-1, 4).to(batch.scales.dtype) for target in targets]
+        classes = [target["labels"].to(rows[0].device, torch.int64) for target in targets]
         _check_values(rows, classes, num_classes)
-        boxes = pad_sequence([*rows, batch.scales[:1]], batch_first=True)[:-1]
-        labels = pad_sequence([*classes, classes[0].new_zeros(1)], True, -1)[:-1]
+        boxes, labels = (
+            pad_sequence([*parts, parts[0].new_zeros(1, *parts[0].shape[1:])], True, fill)[:-1].to(
+                batch.scales.device, non_blocking=not batch.scales.is_cpu
+            )
+            for parts, fill in ((rows, 0), (classes, -1))
+        )
         return Truth(boxes * batch.scales[:, None], labels, [len(row) for row in rows])
 
     def of_image(self, image: int) -> Tensor:

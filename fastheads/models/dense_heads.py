@@ -1,13 +1,13 @@
 """The heads of RetinaNet, FCOS and ATSS."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import generalized_box_iou_loss
 
 from fastheads.models import matching
 from fastheads.models.anchors import AnchorGrid, Anchors
@@ -24,6 +24,7 @@ from fastheads.models.boxes import (
 from fastheads.models.losses import (
     Losses,
     focal_loss,
+    giou_loss,
     l1_loss,
     log_iou_loss,
     mean_over_ranks,
@@ -196,8 +197,15 @@ class RetinaHead(DenseHead):
 
 class FCOSHead(DenseHead):
     grid = AnchorGrid(STRIDES, (0,), centre=0.5)  # anchors of no size are points
-    matcher = staticmethod(matching.match_fcos)
     centerness = "cls"
+    FIRST_DISTANCE = (
+        20  # pixels. From one pixel, a short run would spend an epoch growing its boxes
+    )
+
+    def __init__(self, *common: Any, centre_sampling: bool) -> None:
+        super().__init__(*common)
+        self.matcher = functools.partial(matching.match_fcos, centre_sampling=centre_sampling)
+        nn.init.constant_(self.reg.get_parameter("bias"), math.log(self.FIRST_DISTANCE))
 
     def decode(self, anchors: Tensor, regression: Tensor) -> Tensor:
         distances = regression.exp()
@@ -219,5 +227,5 @@ class ATSSHead(DenseHead):
 
     def losses(self, focal: Tensor, positives: Positives, per_image: Tensor) -> Losses:
         boxes = self.decode(positives.anchors, positives.regression)
-        box_losses = 2 * generalized_box_iou_loss(boxes, positives.boxes)
+        box_losses = 2 * giou_loss(boxes, positives.boxes)
         return _centerness_losses(focal, positives, per_image.clamp(min=1).sum(), box_losses, 1)

@@ -58,3 +58,17 @@ def log_iou_loss(distances: Tensor, targets: Tensor) -> Tensor:
 
     overlap = area(distances.minimum(targets))
     return -(overlap / (area(distances) + area(targets) - overlap)).clamp(min=1e-6).log()
+
+
+def giou_loss(boxes: Tensor, targets: Tensor) -> Tensor:
+    """For each pair. torchvision's indexes by a mask, which would wait for a GPU ten times."""
+
+    def area(low: Tensor, high: Tensor) -> Tensor:
+        width, height = (high - low).clamp(min=0).unbind(1)
+        return width * height
+
+    (low, high), (target_low, target_high) = boxes.split(2, 1), targets.split(2, 1)
+    overlap = area(low.maximum(target_low), high.minimum(target_high))
+    union = area(low, high) + area(target_low, target_high) - overlap
+    hull = area(low.minimum(target_low), high.maximum(target_high))
+    return 1 - overlap / union.clamp(min=1e-6) + (hull - union) / hull.clamp(min=1e-6)

@@ -66,18 +66,26 @@ def distances_to_sides(points: Tensor, boxes: Tensor) -> Tensor:
 
 
 FCOS_RANGES = (-1, 64, 128, 256, 512, math.inf)
+FCOS_CENTRE_RADIUS = 1.5  # strides
 
 
-def match_fcos(anchors: Anchors, boxes: Tensor, size: Size) -> Tensor:
-    """The smallest box around a point whose furthest side is within its level's range."""
+def match_fcos(anchors: Anchors, boxes: Tensor, size: Size, centre_sampling: bool) -> Tensor:
+    """The smallest box around a point whose furthest side is within its level's range.
+
+    With `centre_sampling`, the point must also be near that box's centre.
+    """
     areas = centres_and_sizes(boxes)[1].prod(1)[:, None, None]
     matches = []
     for index, level in enumerate(anchors.levels):
-        (left, right), (top, bottom) = (
+        (left, right), (top, bottom) = sides = [
             (points[:, 0, 0] - boxes[:, axis, None], boxes[:, axis + 2, None] - points[:, 0, 0])
             for axis, points in enumerate((level.xs, level.ys))
+        ]
+        radius = FCOS_CENTRE_RADIUS * level.stride if centre_sampling else math.inf
+        columns, rows = (
+            (low > 0) & (high > 0) & ((low - high).abs() < 2 * radius) for low, high in sides
         )
-        inside = ((top > 0) & (bottom > 0))[:, :, None] & ((left > 0) & (right > 0))[:, None]
+        inside = rows[:, :, None] & columns[:, None]
         reach = top.maximum(bottom)[:, :, None].maximum(left.maximum(right)[:, None])
         fits = inside & (reach >= FCOS_RANGES[index]) & (reach <= FCOS_RANGES[index + 1])
         smallest, which = torch.where(fits, areas, math.inf).flatten(1).min(0)

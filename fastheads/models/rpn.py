@@ -7,14 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torchvision.ops import batched_nms
 
 from fastheads.models.anchors import AnchorGrid, Anchors
 from fastheads.models.batch import Batch, Truth
-from fastheads.models.boxes import DeltaCoder, Selection, has_area, rows_of, take
+from fastheads.models.boxes import DeltaCoder, has_area, rows_of, take
 from fastheads.models.losses import Losses, l1_loss, widen
 from fastheads.models.matching import MaxIoU, match_batch
 from fastheads.models.sampling import Sampler
 from fastheads.nn.parameters import reset_normal
+
+NMS_THRESHOLD = 0.7
 
 
 class Budget(NamedTuple):
@@ -31,6 +34,7 @@ class RPN(nn.Module):
     def __init__(
         self,
         channels: int,
+        anchor_scale: float,
         matcher: MaxIoU,
         sampler: Sampler,
         beta: float,
@@ -38,7 +42,10 @@ class RPN(nn.Module):
         test: Budget,
     ) -> None:
         super().__init__()
-        self.grid, self.coder = AnchorGrid((4, 8, 16, 32, 64), (8,), (0.5, 1, 2)), DeltaCoder()
+        self.grid, self.coder = (
+            AnchorGrid((4, 8, 16, 32, 64), (anchor_scale,), (0.5, 1, 2)),
+            DeltaCoder(),
+        )
         self.matcher, self.sampler, self.beta = matcher, sampler, beta
         self.train_budget, self.test_budget = train, test
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
@@ -109,12 +116,15 @@ class RPN(nn.Module):
         chosen = torch.cat(tops, 1)
         levels = torch.cat([torch.full_like(top, level) for level, top in enumerate(tops)], 1)
         boxes = batch.clip(self.coder.decode(anchors.boxes[chosen], take(deltas, chosen)))
-        kept = has_area(boxes).nonzero(as_tuple=True)
-        select = Selection(nms_threshold=0.7, max_detections=budget.proposals)
-        found = select(
-            kept[0], len(boxes), boxes[kept], logits.gather(1, chosen)[kept], levels[kept]
-        )
-        padded = pad_sequence([image["boxes"] for image in found], batch_first=True)
+        # Boxes of no area sort last and suppress nothing. Dropping them would wait for the device.
+        usable = has_area(boxes)
+        boxes = torch.where(usable[..., None], boxes, 0)
+        scores = torch.where(usable, logits.gather(1, chosen), -torch.inf)
+        kept = [
+            corners[batched_nms(corners, *ranking, NMS_THRESHOLD)[: budget.proposals]]
+            for corners, *ranking in zip(boxes, scores, levels, strict=True)
+        ]
+        padded = pad_sequence(kept, batch_first=True)
         return Proposals(padded, has_area(padded))
 
     def _losses(

@@ -71,11 +71,14 @@ def default_options(name: str) -> Options:
     }
     if base in STAGES:
         options |= {
+            "anchor_scale": 8,
             "train_candidates": 2000,
             "train_proposals": 2000 if base == "cascade_rcnn" else 1000,
             "test_proposals": 1000,
             "rois_per_image": 512,
         }
+    if base == "fcos":
+        options["centre_sampling"] = False
     if name != base:
         options |= _keyword_defaults(CODHHead if base in STAGES else FFAD)
     if name == "cascade_rcnn_codh":
@@ -112,7 +115,10 @@ def create_model(
     model.config = {"name": name, "num_classes": num_classes, "backbone": backbone, **options}
     model.categories = [Category(label, str(label)) for label in range(num_classes)]
     model.min_size, model.max_size = options["min_size"], options["max_size"]
-    return model.to(memory_format=torch.channels_last)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):  # deformable kernels would copy such a weight back
+            module.to(memory_format=torch.channels_last)
+    return model
 
 
 def _complete(given: Options, defaults: Options, name: str) -> Options:
@@ -148,6 +154,7 @@ def _two_stage(
         neck.append(BalancedPyramid(channels))
     rpn = RPN(
         channels,
+        options["anchor_scale"],
         MaxIoU(0.7, 0.3, 0.3, inside_only=cascade),
         Sampler(256, 0.5, 5 if libra else None),
         beta=1 / 9 if cascade else 0.0,
@@ -188,6 +195,6 @@ def _one_stage(
         )
     else:
         neck = FFAD(backbone.channels, channels, **_pick(options, FFAD))
-    return OneStage(
-        backbone, neck, DENSE_HEADS[base](channels, classes, selection, options["test_candidates"])
-    )
+    own = {"centre_sampling": options["centre_sampling"]} if base == "fcos" else {}
+    head = DENSE_HEADS[base](channels, classes, selection, options["test_candidates"], **own)
+    return OneStage(backbone, neck, head)

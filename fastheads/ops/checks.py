@@ -40,22 +40,22 @@ def check_tensor(
         allowed = " or ".join(str(dtype) for dtype in dtypes)
         raise RuntimeError(f"{name} must have dtype {allowed}, got {tensor.dtype}")
     sizes = tensor.shape
-    matches = len(sizes) == len(shape)
-    for size, expected in zip(sizes, shape, strict=False):
-        matches = matches and (type(expected) is str or size == expected)
-    if not matches:
-        wanted = ", ".join(str(size) for size in shape)
-        raise RuntimeError(f"{name} must have shape [{wanted}], got {list(sizes)}")
+    if len(sizes) == len(shape):
+        for axis, expected in enumerate(shape):
+            if type(expected) is not str and sizes[axis] != expected:
+                break
+        else:
+            return
+    raise RuntimeError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(sizes)}")
 
 
-def check_range(name: str, values: Sequence[int], least: int, most: int = MAX_SIDE) -> None:
-    for value in values:
-        if not least <= value <= most:
-            got = values[0] if len(values) == 1 else list(values)
-            raise RuntimeError(f"{name} must be from {least} to {most}, got {got}")
+def check_range(name: str, value: int, least: int, most: int = MAX_SIDE) -> None:
+    if not least <= value <= most:
+        raise RuntimeError(f"{name} must be from {least} to {most}, got {value}")
 
 
 def check_pair(name: str, values: Sequence[int], least: int, most: int = MAX_SIDE) -> None:
     if len(values) != 2:
         raise RuntimeError(f"{name} must be a pair of ints, got {list(values)}")
-    check_range(name, values, least, most)
+    if not (least <= values[0] <= most and least <= values[1] <= most):
+        raise RuntimeError(f"{name} must be from {least} to {most}, got {list(values)}")

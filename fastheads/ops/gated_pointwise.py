@@ -56,7 +56,7 @@ def _allocate(call: GatedPointwiseCall) -> list[Tensor]:
     device, dtypes = x.device, checks.parameter_dtypes(x)
     check_tensor("x", x, "Nd", checks.FLOATS)
     check_tensor("w1", call.w1, "r", dtypes, device)
-    check_range("the length of w1", call.w1.shape, 1, MAX_UNITS)
+    check_range("the length of w1", call.w1.shape[0], 1, MAX_UNITS)
     check_tensor("b1", call.b1, call.w1.shape, dtypes, device)
     check_tensor("eca", call.eca, "k", dtypes, device)
     check_tensor("w2", call.w2, call.w1.shape, dtypes, device)
@@ -65,7 +65,7 @@ def _allocate(call: GatedPointwiseCall) -> list[Tensor]:
         raise RuntimeError(f"eca must have an odd length, got {call.eca.shape[0]}")
     if counts is not None:
         check_tensor("counts", counts, "B", checks.INTEGERS, None if counts.is_cpu else device)
-    return [x.new_empty(x.shape)]
+    return [x.new_empty(*x.shape)]
 
 
 def _check_counts(call: GatedPointwiseCall) -> None:

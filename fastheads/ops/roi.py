@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastheads.arguments import IntPair, follow_autocast, pair, rois_of, scales_of
@@ -103,28 +104,43 @@ def _maps(features: Sequence[Tensor]) -> list[Tensor]:
     return [follow_autocast(maps) for maps in features]
 
 
-def _allocate(call: RoiCall, names: tuple[str, str] = ("features[{}]", "rois")) -> list[Tensor]:
-    check_range("the number of features", [len(call.features)], 1, MAX_LEVELS)
+def _check_maps(name: str, maps: Tensor, scale: float, *expected: Any) -> None:
+    check_tensor(name, maps, *expected)
+    _, _, height, width = maps.shape
+    check_pair("the height and width of " + name, (height, width), 1)
+    if not 0 < scale < math.inf:
+        raise RuntimeError(f"the spatial_scale of {name} must be positive and finite")
+
+
+def _check_pooling(call: RoiCall, name: str, device: torch.device) -> None:
+    check_tensor(name, call.rois, ("R", 5), checks.FLOATS, device)
+    check_pair("output_size", call.output_size, 1, MAX_OUTPUT_SIZE)
+    check_range("sampling_ratio", call.sampling_ratio, -MAX_SAMPLING_RATIO, MAX_SAMPLING_RATIO)
+
+
+def _allocate_for_one_map(call: RoiCall) -> list[Tensor]:
+    input = call.features[0]
+    _check_maps("input", input, call.scales[0], "BCHW", checks.FLOATS)
+    _check_pooling(call, "boxes", input.device)
+    return [input.new_empty(call.rois.shape[0], input.shape[1], *call.output_size)]
+
+
+def _allocate(call: RoiCall) -> list[Tensor]:
+    check_range("the number of features", len(call.features), 1, MAX_LEVELS)
     if len(call.scales) != len(call.features):
         raise RuntimeError(
             f"strides has {len(call.scales)} entries, but features has {len(call.features)}"
         )
-    lead, device = call.lead, call.lead.device
-    check_tensor(names[0].format(0), lead, "BCHW", checks.FLOATS)
-    batch, channels = lead.shape[:2]
-    for level, maps in enumerate(call.features):
-        name = names[0].format(level)
-        if level > 0:
-            check_tensor(name, maps, (batch, channels, "H", "W"), (lead.dtype,), device)
-        check_pair("the height and width of " + name, maps.shape[2:], 1)
-        if not 0 < call.scales[level] < math.inf:
-            raise RuntimeError(f"the spatial_scale of {name} must be positive and finite")
-    check_tensor(names[1], call.rois, ("R", 5), checks.FLOATS, device)
+    lead = call.lead
+    _check_maps("features[0]", lead, call.scales[0], "BCHW", checks.FLOATS)
+    (batch, channels, _, _), device = lead.shape, lead.device
+    for level in range(1, len(call.features)):
+        like_lead = (batch, channels, "H", "W"), (lead.dtype,), device
+        _check_maps(f"features[{level}]", call.features[level], call.scales[level], *like_lead)
+    _check_pooling(call, "rois", device)
     count = call.rois.shape[0]
     check_tensor("levels", call.levels, (count,), checks.INTEGERS, device)
     check_tensor("gate", call.gate, (batch, channels), checks.modulation_dtypes(lead), device)
-    check_pair("output_size", call.output_size, 1, MAX_OUTPUT_SIZE)
-    check_range("sampling_ratio", [call.sampling_ratio], -MAX_SAMPLING_RATIO, MAX_SAMPLING_RATIO)
     if call.weight is None:
         return [lead.new_empty(count, channels, *call.output_size)]
 
@@ -132,11 +148,11 @@ def _allocate(call: RoiCall, names: tuple[str, str] = ("features[{}]", "rois")) 
     check_tensor("weight", call.weight, ("C_out", channels, "k"), dtypes, device)
     out_channels, _, kernel = call.weight.shape
     check_tensor("bias", call.bias, (out_channels,), dtypes, device)
-    check_range("the number of channels in features", [channels], 1)
-    check_range("stride", [call.stride], 1)
-    check_range("padding", [call.padding], 0, MAX_OUTPUT_SIZE)
+    check_range("the number of channels in features", channels, 1)
+    check_range("stride", call.stride, 1)
+    check_range("padding", call.padding, 0, MAX_OUTPUT_SIZE)
     padded_bins = call.output_size[0] * call.output_size[1] + 2 * call.padding
-    check_range("the kernel size of weight", [kernel], 1, padded_bins)
+    check_range("the kernel size of weight", kernel, 1, padded_bins)
     return [lead.new_empty(count, out_channels, (padded_bins - kernel) // call.stride + 1)]
 
 
@@ -148,7 +164,7 @@ _roi_align = define(
     "roi_align",
     f"Tensor input, Tensor boxes, float spatial_scale, {_POOLING}",
     lambda input, boxes, scale, *pooling: RoiCall([input], boxes, [scale], *pooling),
-    partial(_allocate, names=("input", "boxes")),
+    _allocate_for_one_map,
 )
 _pyramid_roi_align = define("pyramid_roi_align", _PYRAMID, RoiCall, _allocate)
 _roi_align_sr = define(

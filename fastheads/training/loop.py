@@ -34,10 +34,10 @@ def train(options: Options, resume: bool) -> None:
     """With `resume`, `options.out` is the folder of the run to continue."""
     fabric = cluster.launch(options)
     leader, folder = fabric.is_global_zero, options.out
-    if options.train is None:
+    generated = options.train is None
+    if generated:
         folder = cluster.on_rank_zero(fabric, lambda: setup.claim_folder(options))
         options = cluster.on_rank_zero(fabric, lambda: setup.with_generated_data(options, folder))  # type: ignore[arg-type]
-        resume = True  # in that its folder is made
     splits = setup.read_splits(options, warn=leader)
     saved = (
         checkpoint.read(folder / record.LAST)
@@ -51,7 +51,9 @@ def train(options: Options, resume: bool) -> None:
     )
     if model.categories != splits.train.annotations.categories:
         raise InputError(f"the classes of {options.train} have changed since the run began")
-    if not resume:  # only now, so that a mistake in the options leaves no folder behind
+    if not (
+        resume or generated
+    ):  # only now, so that a mistake in the options leaves no folder behind
         folder = cluster.on_rank_zero(fabric, lambda: setup.claim_folder(options))
     assert folder is not None
     run = Run(fabric, options, folder, model, splits)
@@ -103,9 +105,11 @@ class Run:
             if options.lr is None
             else options.lr
         )
-        self.losses, self.optimizer = fabric.setup(
-            _Losses(model), schedule.make_optimizer(model, options.model, options.optimizer)
+        # On a GPU, Fabric could not clip the scaled float16 gradients of a fused optimizer.
+        optimizer = schedule.make_optimizer(
+            model, options.model, options.optimizer, not self.on_gpu
         )
+        self.losses, self.optimizer = fabric.setup(_Losses(model), optimizer)
         if splits.val is not None:
             self.val_labels = evaluation.label_map(
                 model.categories, splits.val.annotations, self.leader

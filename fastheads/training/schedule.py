@@ -28,7 +28,9 @@ def rate_factor(step: int, total_steps: int) -> float:
     return rising * 0.1 ** sum(step >= round(share * total_steps) for share in DROPS)
 
 
-def make_optimizer(model: nn.Module, model_name: str, kind: str) -> torch.optim.Optimizer:
+def make_optimizer(
+    model: nn.Module, model_name: str, kind: str, fused: bool
+) -> torch.optim.Optimizer:
     """Each group's `share` multiplies the rate. FCOS doubles it for biases, and does not decay them."""
     special: Iterable[nn.Module] = model.modules() if base_of(model_name) == "fcos" else ()
     norms = (nn.GroupNorm, nn.BatchNorm2d, nn.LayerNorm)
@@ -40,8 +42,8 @@ def make_optimizer(model: nn.Module, model_name: str, kind: str) -> torch.optim.
     ]
     groups = [group for group in groups if group["params"]]
     if kind == "adamw":
-        return torch.optim.AdamW(groups, lr=0, foreach=True)
-    return torch.optim.SGD(groups, lr=0, momentum=0.9, foreach=True)
+        return torch.optim.AdamW(groups, lr=0, fused=fused or None)
+    return torch.optim.SGD(groups, lr=0, momentum=0.9, fused=fused or None)
 
 
 def epoch_batches(

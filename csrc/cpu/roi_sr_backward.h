@@ -1,91 +1,9 @@
-// RoIAlign, the gate and SR's convolution, a few RoIs at a time.
+// The gradients of RoIAlign, the gate and SR's convolution.
 #pragma once
 
-#include "cpu/conv1d_plan.h"
-#include "cpu/product.h"
-#include "cpu/roi_align.h"
+#include "cpu/roi_sr_weight.h"
 
 namespace fastheads::cpu::FH_ISA {
-
-// Rows of one product: enough to repay streaming the weights, few enough to stay near L2.
-constexpr Index kSrRows = 60;
-
-template <typename T>
-Conv1dPlan<T> plan_sr(const RoiCall& call, Index out_length, Context& context) {
-  const Tensor& weight = call.weight;
-  context.limit_threads(pooling_operations(call) + double(call.rois.size[0] + 8) * out_length *
-                                                       weight.size[0] * weight.size[1] *
-                                                       weight.size[2]);
-  return {Index(call.output_size[0]) * call.output_size[1], out_length, weight.size[2], call.stride,
-          call.padding};
-}
-
-// The mixed weight as panels [(product, row), column]: `column_dim` is 0 for output channels across
-// the panels, and 1 for input channels.
-template <typename T>
-Panels<T> mix_weight(const Tensor& weight, int column_dim, const Conv1dPlan<T>& plan,
-                     Context& context) {
-  const int row_dim = 1 - column_dim;
-  const Index rows = weight.size[row_dim], columns = weight.size[column_dim], taps = weight.size[2];
-  const Index depth = plan.products * rows, tap_size = rows * kPanel<T>;
-  const auto mixed =
-      Panels<T>::packed(context.take<T>(depth * round_up(columns, kPanel<T>)), depth);
-  const auto scratch = context.take_per_thread<T>(taps * tap_size);
-  context.parallel_ranges(columns, kPanel<T>, [&](Index begin, Index end, int thread) {
-    for (Index tap = 0; tap < taps; ++tap) {
-      const Matrix<T> source{weight.at<T>(0, 0, tap), weight.stride[row_dim],
-                             weight.stride[column_dim]};
-      copy_to_panels(rows, end - begin, source.from(0, begin),
-                     Panels<T>::packed(scratch[thread] + tap * tap_size, rows));
-    }
-    plan.taps.apply(tap_size, {scratch[thread], tap_size}, {mixed.from(0, begin).data, tap_size});
-  });
-  return mixed;
-}
-
-// The output is contiguous.
-template <typename T>
-void roi_sr_forward(const RoiCall& call, const Tensor& output, Context& context) {
-  const Index outs = output.size[1], length = output.size[2];
-  const Conv1dPlan<T> plan = plan_sr<T>(call, length, context);
-  const Pyramid<T> pyramid(call, context, true);
-  const Panels<T> weight = mix_weight(call.weight, 0, plan, context);
-
-  const Index channels = pyramid.channels, padded_outs = round_up(outs, kPanel<T>);
-  const Index input_row = plan.products * channels, slot_row = plan.slot_count() * padded_outs;
-  const Index piece = context.even_piece(pyramid.count, 1, ceil_div(kSrRows, plan.tiles));
-  const auto roi_scratch =
-      context.take_per_thread<T>(greater(pyramid.bins * channels, length * outs));
-  const auto input_scratch = context.take_per_thread<T>(piece * plan.tiles * input_row);
-  const auto slot_scratch = context.take_per_thread<T>(piece * plan.tiles * slot_row);
-
-  context.parallel_ranges(pyramid.count, piece, [&](Index begin, Index end, int thread) {
-    const Matrix<T> pooled{roi_scratch[thread], channels}, result{roi_scratch[thread], outs};
-    const Matrix<T> inputs{input_scratch[thread], input_row}, slots{slot_scratch[thread], slot_row};
-    for (Index rank = begin; rank < end; ++rank) {
-      pyramid.pool_gated(pyramid.trace(rank, thread), {0, channels}, pooled, thread);
-      plan.inputs.apply(channels, pooled, {inputs.at((rank - begin) * plan.tiles), channels});
-    }
-    for (Index slot = 0; slot < plan.slot_count(); ++slot) {
-      const Range products = plan.slots[slot];
-      multiply((end - begin) * plan.tiles, outs, products.size() * channels,
-               inputs.from(0, products.begin * channels), weight.from(products.begin * channels),
-               Panels<T>::row_major(slots.at(0, slot * padded_outs), slot_row), false);
-    }
-    for (Index rank = begin; rank < end; ++rank) {
-      T* target = output.at<T>(pyramid.index(rank));
-      if (read_roi(call, pyramid.index(rank)).status != RoiStatus::kValid) {
-        fill_nan(target, outs * length);
-        continue;
-      }
-      plan.outputs.apply(outs, {slots.at((rank - begin) * plan.tiles), padded_outs}, result);
-      for (Index i = 0; call.bias && i < length; ++i) {
-        for (Index out = 0; out < outs; ++out) result.at(i)[out] += *call.bias.at<T>(out);
-      }
-      copy_matrix(length, outs, result, Matrix<T>{target, 1, length});
-    }
-  });
-}
 
 // Each chunk of RoIs goes through two phases: one split by RoI, then one split by what it adds
 // into, so that every sum has one owner and one order.
@@ -138,7 +56,7 @@ class RoiSrBackward {
     roi_scratch_ = context_.take_per_thread<T>(greater(pyramid_.bins * channels_, length_ * outs_));
     Index scratch_size = 0;
     if (need_pooled_grads_) {
-      weight_ = mix_weight(weight, 1, plan_, context_);
+      weight_ = WeightMixer<T>(weight, 1, plan_, context_).mix_all(context_);
       pooled_grads_ = context_.take<T>(chunk_size_ * pyramid_.bins * channels_);
       scratch_size = lesser(piece_, chunk_size_) * plan_.tiles * plan_.products * padded_channels_;
     }

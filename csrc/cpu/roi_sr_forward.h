@@ -1,0 +1,104 @@
+// RoIAlign, the gate and SR's convolution.
+#pragma once
+
+#include "cpu/roi_sr_weight.h"
+
+namespace fastheads::cpu::FH_ISA {
+
+// The output is contiguous.
+template <typename T>
+class RoiSrForward {
+ public:
+  RoiSrForward(const RoiCall& call, const Tensor& output, Context& context)
+      : call_(call),
+        output_(output),
+        context_(context),
+        outs_(output.size[1]),
+        length_(output.size[2]),
+        plan_(plan_sr<T>(call, length_, context)),
+        pyramid_(call, context, true),
+        mixer_(call.weight, 0, plan_, context),
+        channels_(pyramid_.channels),
+        padded_outs_(round_up(outs_, kPanel<T>)),
+        slot_row_(plan_.slot_count() * padded_outs_),
+        roi_scratch_(
+            context.take_per_thread<T>(greater(pyramid_.bins * channels_, length_ * outs_))) {}
+
+  void run() const { has_few_outputs(call_, length_) ? run_by_panel() : run_by_roi(); }
+
+ private:
+  // A few RoIs at a time meet the whole weight.
+  void run_by_roi() const {
+    const Panels<T> weight = mixer_.mix_all(context_);
+    const Index piece = context_.even_piece(pyramid_.count, 1, ceil_div(kSrRows, plan_.tiles));
+    const auto input_scratch = context_.take_per_thread<T>(piece * plan_.tiles * mixer_.depth);
+    const auto slot_scratch = context_.take_per_thread<T>(piece * plan_.tiles * slot_row_);
+    context_.parallel_ranges(pyramid_.count, piece, [&](Index begin, Index end, int thread) {
+      const Matrix<T> inputs{input_scratch[thread], mixer_.depth},
+          slots{slot_scratch[thread], slot_row_};
+      for (Index i = 0; i < end - begin; ++i) pool(begin + i, inputs.from(i * plan_.tiles), thread);
+      fill_slots(end - begin, outs_, inputs, weight, slots);
+      for (Index i = 0; i < end - begin; ++i) write(begin + i, slots.from(i * plan_.tiles), thread);
+    });
+  }
+
+  // A panel of the weight at a time meets all RoIs, so it never leaves the cache.
+  void run_by_panel() const {
+    const Index rows = pyramid_.count * plan_.tiles;
+    const Matrix<T> inputs{context_.take<T>(rows * mixer_.depth), mixer_.depth};
+    const Matrix<T> slots{context_.take<T>(rows * slot_row_), slot_row_};
+    const auto panels = context_.take_per_thread<T>(mixer_.depth * kPanel<T>);
+    context_.parallel_for(pyramid_.count, [&](Index rank, int thread) {
+      pool(rank, inputs.from(rank * plan_.tiles), thread);
+    });
+    context_.parallel_ranges(outs_, kPanel<T>, [&](Index begin, Index end, int thread) {
+      mixer_.mix_panel({begin, end}, panels[thread], thread);
+      fill_slots(pyramid_.count, end - begin, inputs,
+                 Panels<T>::packed(panels[thread], mixer_.depth), slots.from(0, begin));
+    });
+    context_.parallel_for(pyramid_.count, [&](Index rank, int thread) {
+      write(rank, slots.from(rank * plan_.tiles), thread);
+    });
+  }
+
+  void pool(Index rank, Matrix<T> inputs, int thread) const {
+    const Matrix<T> pooled{roi_scratch_[thread], channels_};
+    pyramid_.pool_gated(pyramid_.trace(rank, thread), {0, channels_}, pooled, thread);
+    plan_.inputs.apply(channels_, pooled, {inputs.data, channels_});
+  }
+
+  void fill_slots(Index rois, Index outs, Matrix<T> inputs, Panels<T> weight,
+                  Matrix<T> slots) const {
+    for (Index slot = 0; slot < plan_.slot_count(); ++slot) {
+      const Range products = plan_.slots[slot];
+      multiply(rois * plan_.tiles, outs, products.size() * channels_,
+               inputs.from(0, products.begin * channels_), weight.from(products.begin * channels_),
+               Panels<T>::row_major(slots.at(0, slot * padded_outs_), slot_row_), false);
+    }
+  }
+
+  void write(Index rank, Matrix<T> slots, int thread) const {
+    T* target = output_.at<T>(pyramid_.index(rank));
+    if (read_roi(call_, pyramid_.index(rank)).status != RoiStatus::kValid) {
+      return fill_nan(target, outs_ * length_);
+    }
+    const Matrix<T> result{roi_scratch_[thread], outs_};
+    plan_.outputs.apply(outs_, {slots.data, padded_outs_}, result);
+    for (Index i = 0; call_.bias && i < length_; ++i) {
+      for (Index out = 0; out < outs_; ++out) result.at(i)[out] += *call_.bias.at<T>(out);
+    }
+    copy_matrix(length_, outs_, result, Matrix<T>{target, 1, length_});
+  }
+
+  const RoiCall& call_;
+  const Tensor& output_;
+  Context& context_;
+  const Index outs_, length_;
+  const Conv1dPlan<T> plan_;
+  const Pyramid<T> pyramid_;
+  const WeightMixer<T> mixer_;
+  const Index channels_, padded_outs_, slot_row_;
+  const PerThread<T> roi_scratch_;
+};
+
+}  // namespace fastheads::cpu::FH_ISA

@@ -1,0 +1,1 @@
+"""Times random calls, through every interface, beside torchvision or eager PyTorch."""
