@@ -45,7 +45,7 @@ def report(title: str, work: Callable[[], None]) -> None:
     with torch.profiler.profile() as profile:
         start = time.perf_counter()
         work()
-        total = 1e6 * (time.perf_counter() - start)
+        total = round(1e6 * (time.perf_counter() - start))
     times: Counter[str] = Counter()
     for event in profile.key_averages():
         op = event.key.removeprefix("aten::")

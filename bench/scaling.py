@@ -48,7 +48,7 @@ def roi(op: str, pixels: int = 1, batch: int = 1, rois: int = 1) -> Runner:
 
 
 def pointwise(op: str, rois: int = 1) -> Runner:
-    sizes = {"x": (512 * rois, 1024), "w1": 16, "b1": 16, "eca": 3, "w2": 16, "b2": 1}
+    sizes = {"x": [512 * rois, 1024], "w1": [16], "b1": [16], "eca": [3], "w2": [16], "b2": [1]}
     return torch_runner(getattr(ops, op), {k: torch.randn(size) for k, size in sizes.items()}, True)
 
 

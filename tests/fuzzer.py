@@ -164,7 +164,7 @@ if __name__ == "__main__":
         "OMP_NUM_THREADS": "1",
         "OMP_WAIT_POLICY": "passive",
     }
-    command = [sys.executable, "-m", "pytest", "-qx", "-n", "auto", "-k", "cpu-avx or cpu-baseline"]
+    command = [sys.executable, "-m", "pytest", "-qx", "-k", "cpu-avx or cpu-baseline"]
     sys.exit(
         subprocess.call([*command, native_builds.ROOT / "tests/test_fuzz.py"], env=environment)
     )

@@ -80,7 +80,7 @@ def test_repeated_calls_keep_no_memory():
 
     gc.disable()
     try:
-        (size, blocks, _), after = in_use_after(700), in_use_after(10_000)
+        _, (size, blocks, _), after = map(in_use_after, (350, 350, 10_000))
     finally:
         gc.enable()
     assert after[0] - size < 30_000 and after[1] - blocks < 700

@@ -102,6 +102,8 @@ def _deform_conv2d(
     dilation: tuple[int, int],
     mask: Tensor | None,
 ) -> Tensor:
+    if input.dim() == 4 and weight.shape[0] > input.shape[1]:
+        input = input.contiguous()  # cheaper than re-laying the larger output
     if torch.jit.is_scripting():
         output = torch.ops.fastheads.deform_conv2d(
             input, offset, mask, weight, bias, stride, padding, dilation, _backend()

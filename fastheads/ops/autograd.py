@@ -103,7 +103,7 @@ def _function(op: Any, forward: Kernel, backward: Kernel) -> Kernel:
     """The `apply` of an autograd function, whose name is what `grad_fn` and the profiler show."""
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(op.name().replace("::", "_"), (torch.autograd.Function,), methods)
-    plain_apply = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    plain_apply = super(torch.autograd.Function, function).apply
 
     def apply(keys: Any, *args: Any) -> Any:
         """`Function.apply` adds only what `torch.func` needs."""

@@ -143,6 +143,7 @@ def _roi(case: Case, make: _Operands) -> Contest:
     size, ratio, aligned = tuple(s["output_size"]), s["sampling_ratio"], s["aligned"]
     per_image = [rois[rois[:, 0] == image, 1:] for image in range(batch)]
     arguments: tuple[Any, ...]
+    ours: Callable[..., Any]
 
     if case.op == "roi_align":
         settings = size, 1 / strides[0], ratio, aligned

@@ -48,7 +48,8 @@ def _time_contest(
     times: dict[Runner, list[float]] = {runner: [] for runner in estimates}
     while True:
         for runner, taken in times.items():
-            taken.append(measure.burst(runner, device, estimates[runner], ROUND_SECONDS))
+            estimates[runner] = measure.burst(runner, device, estimates[runner], ROUND_SECONDS)
+            taken.append(estimates[runner])
         own, *others = map(statistics.median, times.values())
         if len(times[ours]) >= next(count for ratio, count in ROUNDS if min(others) / own > ratio):
             return own, min(others)
