@@ -114,11 +114,13 @@ def test_the_sweep_reaches_the_ends_of_its_ranges():
 
     assert (span("channels"), span("batch"), span("rois")) == ((1, 2048), (1, 128), (0, 20_000))
     assert (span("size", 0), span("size", 1), span("spread")) == ((1, 400), (1, 672), (0, 50))
-    assert (span("kernel", 0), span("output_size", 1)) == ((1, 7), (1, 32))
+    assert span("output_size", 1) == (1, 32)
+    assert {s["kernel"][0] for s in drawn if "groups" in s} == set(range(1, 8))
 
 
 def test_the_sweep_stops_at_a_wrong_result(monkeypatch):
-    monkeypatch.setattr(ops, "afe", lambda x, **parameters: x + sum(map(sum, parameters.values())))
+    right = ops.afe
+    monkeypatch.setattr(ops, "afe", lambda *args, **kwargs: 2 * right(*args, **kwargs))
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     with pytest.raises(suite.WrongResult, match=r"case \d+: afe through"):
         cli.main([*SWEEP, "--ops", "afe", "--cases", "3"])
