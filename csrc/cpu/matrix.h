@@ -30,18 +30,22 @@ FH_INLINE void copy_row(Index count, const T* source, T* target) {
   });
 }
 
-// For at least kLanes rows and columns, contiguous in source's rows and in target's columns.
-template <typename T>
+// For rows and columns of at least 16 bytes, contiguous in source's rows and in target's columns.
+template <typename T, int Bytes = kVectorBytes>
 void copy_transposing(Index rows, Index columns, Matrix<T> source, Matrix<T> target) {
-  constexpr int kSide = kLanes<T>;
+  using V = typename VectorOf<T, Bytes>::type;
+  constexpr int kSide = Bytes / sizeof(T);
+  if constexpr (Bytes > shuffles::kLaneBytes) {
+    if (lesser(rows, columns) < kSide)
+      return copy_transposing<T, Bytes / 2>(rows, columns, source, target);
+  }
   const auto copy_square = [&](Index i, Index j) FH_INLINE_LAMBDA {
     // The last square overlaps the one before it rather than running past the edge.
     const Index row = lesser(i, rows - kSide), column = lesser(j, columns - kSide);
     const T* from = source.data + row * source.row_stride + column;
     T* to = target.data + column * target.column_stride + row;
-    Vec<T> square[kSide];
-    FH_UNROLL for (int k = 0; k < kSide; ++k) square[k] =
-        load<Vec<T>>(from + k * source.row_stride);
+    V square[kSide];
+    FH_UNROLL for (int k = 0; k < kSide; ++k) square[k] = load<V>(from + k * source.row_stride);
     transpose(square);
     FH_UNROLL for (int k = 0; k < kSide; ++k) store(to + k * target.column_stride, square[k]);
   };
@@ -68,7 +72,7 @@ void copy_matrix(Index rows, Index columns, Matrix<T> source, Matrix<T> target) 
   if (source.column_stride == 1 && target.column_stride == 1) {
     for (Index row = 0; row < rows; ++row) copy_row(columns, source.at(row), target.at(row));
   } else if (source.column_stride == 1 && target.row_stride == 1 &&
-             lesser(rows, columns) >= kLanes<T>) {
+             lesser(rows, columns) * Index(sizeof(T)) >= shuffles::kLaneBytes) {
     copy_transposing(rows, columns, source, target);
   } else if (columns < kLanes<T> && columns < rows) {
     for (Index column = 0; column < columns; ++column) {

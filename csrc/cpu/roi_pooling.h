@@ -71,40 +71,62 @@ void scatter_across_channels(const Footprint<T> f, const Tensor map, Range chann
   for_bins_and_packs<Adjacent>(f, channels.size(), scatter_bin);
 }
 
-// How many of `channels`, from the first on, are not left to the narrow kernels.
+// Whether `channels`, fewer than a vector, take fewer steps in the narrow kernels. Those work on
+// whole vectors of a row, which is wasted on a RoI that has few samples far apart.
 template <typename T>
-Index wide_channels(const Footprint<T>& f, const Tensor& map, Range channels) {
-  if (f.height < 3 || !(is_planar<T>(map) || map.size[1] < kLanes<T>)) return channels.size();
-  return channels.size() / kLanes<T> * kLanes<T>;
+bool suits_narrow(const Footprint<T>& f, const Tensor& map, Index channels) {
+  const Index rows = f.rows.starts[f.height], columns = f.columns.starts[f.width];
+  if (rows == 0 || columns == 0) return false;
+  const Index span = std::abs(f.columns.cells[columns - 1] - f.columns.cells[0]);
+  const Index vectors = lesser(columns, span / kLanes<T> + 1),
+              load = is_planar<T>(map) ? 1 : kLanes<T>;
+  const Index narrow =
+      vectors * rows * load + round_up(f.height, kLanes<T>) * (4 * vectors + f.width);
+  const Index across = rows * columns + 4 * Index(f.height) * f.width;
+  return channels * narrow <
+         2 * across * (map.stride[1] == 1 ? __builtin_popcountll(channels) : channels);
+}
+
+enum class Lanes { kNarrow, kPlanar, kAcross };
+
+// Calls body(what the lanes hold, part) for the whole vectors of `channels`, and for the rest.
+template <typename T, typename Body>
+FH_INLINE void for_channel_parts(const Footprint<T>& f, const Tensor& map, Range channels,
+                                 Body&& body) {
+  const Lanes wide = is_planar<T>(map) ? Lanes::kPlanar : Lanes::kAcross;
+  const Index rest = channels.size() % kLanes<T>, split = channels.end - rest;
+  if (rest == 0 || (wide == Lanes::kPlanar ? f.height < 3 : map.size[1] >= kLanes<T>))
+    return body(wide, channels);
+  if (split > channels.begin) body(wide, Range{channels.begin, split});
+  body(f.height >= 3 && suits_narrow(f, map, rest) ? Lanes::kNarrow : Lanes::kAcross,
+       Range{split, channels.end});
 }
 
 template <typename T>
 void pool_roi(const Footprint<T>& f, const Tensor& map, Range channels, Matrix<T> pooled,
               Line<T> line) {
-  const Range wide{channels.begin, channels.begin + wide_channels(f, map, channels)};
   with_element<T>(map, [&](auto element) {
     using Element = decltype(element);
-    if (wide.end < channels.end) {
-      pool_narrow<Element>(f, map, {wide.end, channels.end}, pooled.from(0, wide.size()), line);
-    }
-    if (wide.size() == 0) return;
-    if (is_planar<T>(map)) return pool_planar<Element>(f, map, wide, pooled, line);
-    map.stride[1] == 1 ? pool_across_channels<true, Element>(f, map, wide, pooled)
-                       : pool_across_channels<false, Element>(f, map, wide, pooled);
+    for_channel_parts(f, map, channels, [&](Lanes lanes, Range part) {
+      const Matrix<T> target = pooled.from(0, part.begin - channels.begin);
+      if (lanes == Lanes::kNarrow) return pool_narrow<Element>(f, map, part, target, line);
+      if (lanes == Lanes::kPlanar) return pool_planar<Element>(f, map, part, target, line);
+      map.stride[1] == 1 ? pool_across_channels<true, Element>(f, map, part, target)
+                         : pool_across_channels<false, Element>(f, map, part, target);
+    });
   });
 }
 
 template <typename T>
 void scatter_roi(const Footprint<T>& f, const Tensor& map, Range channels, Matrix<T> grads,
                  Line<T> line) {
-  const Range wide{channels.begin, channels.begin + wide_channels(f, map, channels)};
-  if (wide.end < channels.end) {
-    scatter_narrow(f, map, {wide.end, channels.end}, grads.from(0, wide.size()), line);
-  }
-  if (wide.size() == 0) return;
-  if (is_planar<T>(map)) return scatter_planar(f, map, wide, grads, line);
-  map.stride[1] == 1 ? scatter_across_channels<true>(f, map, wide, grads)
-                     : scatter_across_channels<false>(f, map, wide, grads);
+  for_channel_parts(f, map, channels, [&](Lanes lanes, Range part) {
+    const Matrix<T> source = grads.from(0, part.begin - channels.begin);
+    if (lanes == Lanes::kNarrow) return scatter_narrow(f, map, part, source, line);
+    if (lanes == Lanes::kPlanar) return scatter_planar(f, map, part, source, line);
+    map.stride[1] == 1 ? scatter_across_channels<true>(f, map, part, source)
+                       : scatter_across_channels<false>(f, map, part, source);
+  });
 }
 
 }  // namespace fastheads::cpu::FH_ISA

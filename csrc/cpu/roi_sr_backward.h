@@ -25,7 +25,7 @@ class RoiSrBackward {
         padded_channels_(round_up(channels_, kPanel<T>)),
         input_row_(plan_.products * channels_),
         slot_row_(plan_.slot_count() * outs_),
-        piece_(ceil_div(kSrRows, plan_.tiles)),
+        piece_(rois_per_product(plan_, call)),
         sum_rois_(4 * piece_),
         need_pooled_grads_(gradients_.wants_maps() || grads.gate),
         unmix_outputs_(plan_.outputs.transposed(plan_.tiles * plan_.slot_count())),

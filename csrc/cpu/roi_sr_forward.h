@@ -22,7 +22,10 @@ class RoiSrForward {
         padded_outs_(round_up(outs_, kPanel<T>)),
         slot_row_(plan_.slot_count() * padded_outs_),
         roi_scratch_(
-            context.take_per_thread<T>(greater(pyramid_.bins * channels_, length_ * outs_))) {}
+            context.take_per_thread<T>(greater(pyramid_.bins * channels_, length_ * outs_))),
+        bias_(call.bias ? context.take<T>(outs_) : nullptr) {
+    for (Index out = 0; bias_ && out < outs_; ++out) bias_[out] = *call.bias.at<T>(out);
+  }
 
   void run() const { has_few_outputs(call_, length_) ? run_by_panel() : run_by_roi(); }
 
@@ -30,7 +33,7 @@ class RoiSrForward {
   // A few RoIs at a time meet the whole weight.
   void run_by_roi() const {
     const Panels<T> weight = mixer_.mix_all(context_);
-    const Index piece = context_.even_piece(pyramid_.count, 1, ceil_div(kSrRows, plan_.tiles));
+    const Index piece = context_.even_piece(pyramid_.count, 1, rois_per_product(plan_, call_));
     const auto input_scratch = context_.take_per_thread<T>(piece * plan_.tiles * mixer_.depth);
     const auto slot_scratch = context_.take_per_thread<T>(piece * plan_.tiles * slot_row_);
     context_.parallel_ranges(pyramid_.count, piece, [&](Index begin, Index end, int thread) {
@@ -84,8 +87,11 @@ class RoiSrForward {
     }
     const Matrix<T> result{roi_scratch_[thread], outs_};
     plan_.outputs.apply(outs_, {slots.data, padded_outs_}, result);
-    for (Index i = 0; call_.bias && i < length_; ++i) {
-      for (Index out = 0; out < outs_; ++out) result.at(i)[out] += *call_.bias.at<T>(out);
+    if (bias_) {
+      for_halving_packs<T, 4>(0, outs_, [&](auto bias, Index out) FH_INLINE_LAMBDA {
+        bias.read(bias_ + out);
+        for (Index i = 0; i < length_; ++i) bias.add_to(result.at(i) + out, 1);
+      });
     }
     copy_matrix(length_, outs_, result, Matrix<T>{target, 1, length_});
   }
@@ -99,6 +105,7 @@ class RoiSrForward {
   const WeightMixer<T> mixer_;
   const Index channels_, padded_outs_, slot_row_;
   const PerThread<T> roi_scratch_;
+  T* const bias_;  // contiguous
 };
 
 }  // namespace fastheads::cpu::FH_ISA

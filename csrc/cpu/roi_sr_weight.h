@@ -7,8 +7,15 @@
 
 namespace fastheads::cpu::FH_ISA {
 
-// Rows of one product: enough to repay streaming the weights, few enough to stay near L2.
-constexpr Index kSrRows = 60;
+// RoIs in one product: enough to repay streaming the weights and, with few channels, waking the
+// threads, but few enough to stay near L2.
+template <typename T>
+Index rois_per_product(const Conv1dPlan<T>& plan, const RoiCall& call) {
+  const Index outs = call.weight.size[0], channels = call.weight.size[1];
+  const Index values = plan.tiles * (plan.products * round_up(channels, kPanel<T>) + outs) +
+                       Index(call.output_size[0]) * call.output_size[1] * channels;
+  return greater(ceil_div(60, plan.tiles), 65536 / greater<Index>(values, 1));
+}
 
 // With so few outputs, preparing the weight costs as much as the products do.
 inline bool has_few_outputs(const RoiCall& call, Index out_length) {
