@@ -35,12 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from fastheads.data.drawing import draw
     from fastheads.data.images import read_image
     from fastheads.models import load
     from fastheads.training.inference import as_xywh, detect
+    from fastheads.training.progress import progress_bar
 
     paths = _image_files(options.inputs)
     ids = _image_ids(paths, options.annotations)
@@ -48,12 +47,12 @@ def run(options: argparse.Namespace) -> None:
     model.selection.max_detections = options.max_detections or model.selection.max_detections
     folder = new_folder(options.out, Path("runs/predict"))
     results, failures, drawn = [], 0, set()
-    for path in tqdm(paths, "predicting", leave=False):
+    for path in (bar := progress_bar(paths, "predicting")):
         try:
             pixels = read_image(path)
         except InputError as error:  # the other images are still worth having
             failures += 1
-            tqdm.write(str(error), sys.stderr)
+            bar.write(str(error), sys.stderr)
             continue
         found = detect(model, pixels)
         for box, label, score in zip(

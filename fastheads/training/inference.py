@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from fastheads.data.dataset import DetectionSet
 from fastheads.data.evaluation import Results
 from fastheads.models.boxes import Detections
 from fastheads.models.detectors import Detector
+from fastheads.training.progress import progress_bar
 
 
 @torch.no_grad()
@@ -36,7 +36,7 @@ def detect_in(
     """`labels` maps the model's labels to those of the data set, or to -1."""
     batches, parts = [[(index, False)] for index in indices], []
     loader = dataset.load(batches, workers)
-    for (sample,) in tqdm(loader, "evaluating", len(batches), leave=False, disable=not progress):
+    for (sample,) in progress_bar(loader, "evaluating", total=len(batches), disable=not progress):
         found = detect(model, sample.pixels)
         theirs = labels[found["labels"].numpy()]
         columns = (

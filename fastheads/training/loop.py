@@ -15,7 +15,6 @@ import torch
 import torch.distributed
 from lightning.fabric import Fabric
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from fastheads.data import evaluation
 from fastheads.data.dataset import Sample
@@ -26,6 +25,7 @@ from fastheads.models.zoo import base_of
 from fastheads.training import cluster, record, schedule, setup
 from fastheads.training.inference import detect_in
 from fastheads.training.options import Options
+from fastheads.training.progress import progress_bar
 
 logger = logging.getLogger("fastheads")
 
@@ -147,8 +147,8 @@ class Run:
         own = [batch[fabric.global_rank :: fabric.world_size] for batch in batches[done:]]
         self.losses.train()
         title = f"epoch {epoch + 1}/{options.epochs}"
-        with tqdm(
-            None, title, self.epoch_steps, False, initial=done, disable=not self.leader
+        with progress_bar(
+            None, title, total=self.epoch_steps, initial=done, disable=not self.leader
         ) as bar:
             began = time.monotonic()
             for samples in dataset.load(own, self.workers, self.on_gpu):
