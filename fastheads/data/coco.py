@@ -29,10 +29,17 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
+    """Masks are most of a file, and dropping each as it is parsed saves most of the memory."""
+    if record.get("bbox"):
+        record.pop("segmentation", None)
+    return record
+
+
 def read_json(path: Path) -> Any:
     try:
         with _without_garbage_collection():
-            return json.loads(path.read_bytes())
+            return json.loads(path.read_bytes(), object_hook=_without_mask)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
 
