@@ -16,6 +16,7 @@ from fastheads.bench.roi import random_rois
 from fastheads.bench.workload import Runner, torch_runner
 
 CPU, CHANNELS, STRIDES = torch.device("cpu"), 64, [4, 8, 16, 32]
+BURST_SECONDS = 0.4  # several calls of the larger size too, since the first after a pause is cold
 IMPORT = (
     "import time, torch; t = time.perf_counter(); import fastheads; print(time.perf_counter() - t)"
 )
@@ -59,7 +60,7 @@ def growth(make: Callable[..., Runner], axis: str) -> str:
         for run in runners
     ]
     rounds = [
-        [measure.burst(run, CPU, measure.seconds(run, CPU), 0.05) for run in runners]
+        [measure.burst(run, CPU, measure.seconds(run, CPU), BURST_SECONDS) for run in runners]
         for _ in range(7)
     ]
     small, large = map(statistics.median, zip(*rounds, strict=True))

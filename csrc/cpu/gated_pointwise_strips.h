@@ -30,9 +30,10 @@ class GatedStrips {
       if (steps > 0) segments_.push_back({end, end + steps});
       end += steps, longest = greater(longest, steps);
     }
-    // Where a strip is one cache line of each row of x, several are copied together.
+    // Where a strip is one cache line of each row of x, several are copied together: at least
+    // eight, since fewer lines from each of many rows cost more than leaving L2 does.
     const Index most =
-        call.x.stride[call.pool_dim] == 1 ? 1 : std::clamp<Index>(kBundleSteps / longest, 1, 16);
+        call.x.stride[call.pool_dim] == 1 ? 1 : std::clamp<Index>(kBundleSteps / longest, 8, 16);
     bundle_ = context.even_piece(strips_, 1, most);
     strip_size_ = (longest | 1) * kWidth;  // odd, so that strips do not alias in the cache
     x_scratch_ = context.take_per_thread<T>(bundle_ * strip_size_);
