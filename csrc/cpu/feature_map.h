@@ -90,8 +90,9 @@ void from_channels_last(const Tensor& packed, const Tensor& map, Context& contex
 
 template <typename T>
 void fill_zero(T* data, Index count, Context& context) {
-  // Whole huge pages, so that threads seldom wait on each other's page faults.
-  context.parallel_ranges(count, Index(1) << 20, [&](Index begin, Index end, int) {
+  // Several huge pages, so that threads seldom wait on each other's page faults.
+  const Index piece = context.even_piece(count, 1 << 16, 1 << 21);
+  context.parallel_ranges(count, piece, [&](Index begin, Index end, int) {
     std::fill(data + begin, data + end, T(0));
   });
 }

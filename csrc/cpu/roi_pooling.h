@@ -46,10 +46,23 @@ FH_INLINE void for_bins_and_packs(const Footprint<T>& f, Index channels, Body&& 
   }
 }
 
+// A few samples in each of a few planes would otherwise wait for their cache misses one by one.
+template <typename T, typename Element>
+FH_INLINE void prefetch_rows(const Footprint<T>& f, const Tensor& map, const Element* origin,
+                             Index channels) {
+  if (f.columns.starts[f.width] == 0) return;
+  origin += f.columns.cells[0] * map.stride[3];
+  for (Index c = 0; c < channels; ++c, origin += map.stride[1]) {
+    for (int i = 0; i < f.rows.starts[f.height]; ++i)
+      __builtin_prefetch(origin + f.rows.cells[i] * map.stride[2]);
+  }
+}
+
 template <bool Adjacent, typename Element, typename T>
 void pool_across_channels(const Footprint<T> f, const Tensor map, Range channels,
                           Matrix<T> pooled) {
   Element* origin = map.at<Element>(f.roi.image, channels.begin);
+  if (!Adjacent && channels.size() < kLanes<T>) prefetch_rows(f, map, origin, channels.size());
   const auto pool_bin = [&](int row, int column, auto sum, Index c) FH_INLINE_LAMBDA {
     for_bin_cells<Adjacent>(f, row, column, map, origin + c * (Adjacent ? 1 : map.stride[1]),
                             [&](auto cell, T weight) FH_INLINE_LAMBDA { sum.add(weight, cell); });
@@ -95,11 +108,10 @@ FH_INLINE void for_channel_parts(const Footprint<T>& f, const Tensor& map, Range
                                  Body&& body) {
   const Lanes wide = is_planar<T>(map) ? Lanes::kPlanar : Lanes::kAcross;
   const Index rest = channels.size() % kLanes<T>, split = channels.end - rest;
-  if (rest == 0 || (wide == Lanes::kPlanar ? f.height < 3 : map.size[1] >= kLanes<T>))
+  if (rest == 0 || (wide == Lanes::kAcross && map.size[1] >= kLanes<T>))
     return body(wide, channels);
   if (split > channels.begin) body(wide, Range{channels.begin, split});
-  body(f.height >= 3 && suits_narrow(f, map, rest) ? Lanes::kNarrow : Lanes::kAcross,
-       Range{split, channels.end});
+  body(suits_narrow(f, map, rest) ? Lanes::kNarrow : Lanes::kAcross, Range{split, channels.end});
 }
 
 template <typename T>

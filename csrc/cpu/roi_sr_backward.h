@@ -66,7 +66,8 @@ class RoiSrBackward {
       fill_zero(mixed_grad_, input_row_ * padded_outs_, context_);
       const Index sum_rows = lesser(sum_rois_, chunk_size_) * plan_.tiles;
       scratch_size = greater(scratch_size, greater(sum_rows * (channels_ + padded_outs_),
-                                                   weight.size[2] * padded_outs_));
+                                                   lesser(kFinishChannels, channels_) *
+                                                       weight.size[2] * padded_outs_));
     }
     scratch_ = context_.take_per_thread<T>(scratch_size);
     if (grads_.bias) {
@@ -151,19 +152,23 @@ class RoiSrBackward {
     });
   }
 
+  // The weight's gradient is contiguous.
   void finish_weight_grad() const {
     const Tensor& grad = grads_.weight;
-    const Mixer<T> unmix_taps = plan_.taps.transposed(grad.size[2]);
-    context_.parallel_ranges(channels_, 16, [&](Index begin, Index end, int thread) {
-      const Matrix<T> taps{scratch_[thread], padded_outs_};
+    const Index taps = grad.size[2];
+    const Mixer<T> unmix_taps = plan_.taps.transposed(taps);
+    context_.parallel_ranges(channels_, kFinishChannels, [&](Index begin, Index end, int thread) {
+      const Matrix<T> by_tap{scratch_[thread], padded_outs_};  // [(channel, tap), out]
       for (Index c = begin; c < end; ++c) {
         unmix_taps.apply(padded_outs_, {mixed_grad_ + c * padded_outs_, channels_ * padded_outs_},
-                         taps);
-        copy_matrix(outs_, grad.size[2], taps.transposed(),
-                    Matrix<T>{grad.at<T>(0, c), grad.stride[0], grad.stride[2]});
+                         by_tap.from((c - begin) * taps));
       }
+      copy_matrix(outs_, (end - begin) * taps, by_tap.transposed(),
+                  Matrix<T>{grad.at<T>(0, begin), grad.stride[0]});
     });
   }
+
+  static constexpr Index kFinishChannels = 32;  // enough to write whole cache lines
 
   const Tensor& grad_output_;
   const RoiCall& grads_;
