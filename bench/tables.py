@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastheads.bench.report import hardware, number, ratio
+from fastheads.bench.sweep import timing
 
 ROOT = Path(__file__).resolve().parents[1]
 Json = dict[str, Any]
@@ -110,17 +111,20 @@ def models(*runs: Json) -> str:
     return markdown(["Model", "Input", "Pass", "fastheads ms", "Peer", "Peer ms", "Ratio"], rows)
 
 
+def sweep(results: Json) -> str:
+    header, *rows = timing.summary(results["cases"])
+    return f"Seed {results['seed']}:\n\n{markdown(header, rows)}"
+
+
 def tables() -> dict[str, str]:
     results = {
         path.stem: json.loads(path.read_text()) for path in (ROOT / "bench/results").glob("*.json")
     }
-    ops = results["cpu-sampling"] | {
-        "cases": results["cpu-sampling"]["cases"] + results["cpu-pointwise"]["cases"]
-    }
     gpu = results.get("gpu-check", {"rehearsal": True})
     return {
-        "headline": headline(ops),
-        "cpu": details(ops),
+        "headline": headline(results["cpu-ops"]),
+        "cpu": details(results["cpu-ops"]),
+        "sweep": sweep(results["cpu-sweep"]),
         "drop-in": models(results["cpu-drop-in"], results["cpu-mmdet"]),
         "papers": models(results["cpu-papers"]),
         "gpu": "There are none: no kernel has been run or timed on a GPU."
