@@ -37,7 +37,8 @@ def follow_autocast(tensor: Tensor) -> Tensor:
         and tensor.dtype in (torch.float32, *HALF_DTYPES)
     ):
         device = tensor.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        # Not torch.amp.is_autocast_available, which torch 2.11 cannot compile.
+        if device != "meta" and torch.is_autocast_enabled(device):
             return tensor.to(torch.get_autocast_dtype(device))
     return tensor
 
