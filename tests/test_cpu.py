@@ -50,17 +50,16 @@ def test_calls_from_several_python_threads(name):
 
 
 def evaluate_all(seed):
+    """Forward only: torch can refuse a backward pass in a forked process."""
     torch.manual_seed(seed)
-    return [evaluate(getattr(ops, name), cases.of(name, **THREADED[name])) for name in cases.OPS]
+    return [getattr(ops, name)(**cases.of(name, **THREADED[name])) for name in cases.OPS]
 
 
 def test_calls_from_forked_data_loader_workers(threads):
     threads(2)  # so that the parent has a pool of threads, which a fork does not inherit
     expected = [evaluate_all(seed) for seed in range(2)]
     loader = DataLoader(range(2), None, num_workers=2, collate_fn=evaluate_all, timeout=120)
-    for actual, wanted in zip(loader, expected, strict=True):
-        for pair in zip(actual, wanted, strict=True):
-            assert_same(*pair, 0)
+    torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)
 
 
 def test_repeated_calls_keep_no_memory():
@@ -79,8 +78,8 @@ def test_repeated_calls_keep_no_memory():
         return counters[4] + counters[7], sys.getallocatedblocks(), garbage  # mapped and heap bytes
 
     gc.disable()
-    try:
-        _, (size, blocks, _), after = map(in_use_after, (350, 350, 10_000))
+    try:  # the first round fills bounded caches
+        (size, blocks, _), after = map(in_use_after, (10_000, 10_000))
     finally:
         gc.enable()
     assert after[0] - size < 30_000 and after[1] - blocks < 700
