@@ -85,12 +85,13 @@ struct Line {
   }
 };
 
+// Here and in scatter_planar, `channels` fill whole vectors.
 template <typename Element, typename T>
 void pool_planar(const Footprint<T> f, const Tensor map, Range channels, Matrix<T> pooled,
                  Line<T> line) {
   const int vectors = cover_columns(f, map.size[3], line.firsts);
-  for_packs<T>(0, channels.size(), [&](auto zero, Index c) {
-    constexpr int kPlanes = decltype(zero)::kWidth;
+  constexpr int kPlanes = kLanes<T>;
+  for (Index c = 0; c < channels.size(); c += kPlanes) {
     const Element* origin = map.at<Element>(f.roi.image, channels.begin + c);
     for (int row = 0; row < f.height; ++row) {
       for (int v = 0; v < vectors; ++v) {
@@ -104,22 +105,24 @@ void pool_planar(const Footprint<T> f, const Tensor map, Range channels, Matrix<
         line.put(v, sums);
       }
       for (int column = 0; column < f.width; ++column) {
-        line.sum_column(f, column, zero).write(pooled.at(Index(row) * f.width + column) + c);
+        line.sum_column(f, column, Pack<T, Vec<T>, 1>{})
+            .write(pooled.at(Index(row) * f.width + column) + c);
       }
     }
-  });
+  }
 }
 
 template <typename T>
 void scatter_planar(const Footprint<T> f, const Tensor map, Range channels, Matrix<T> grads,
                     Line<T> line) {
   const int vectors = cover_columns(f, map.size[3], line.firsts);
-  for_packs<T>(0, channels.size(), [&](auto grad, Index c) {
-    constexpr int kPlanes = decltype(grad)::kWidth;
+  constexpr int kPlanes = kLanes<T>;
+  for (Index c = 0; c < channels.size(); c += kPlanes) {
     T* origin = map.at<T>(f.roi.image, channels.begin + c);
     line.clear(vectors, kPlanes);
     for (int row = 0; row < f.height; ++row) {
       for (int column = 0; column < f.width; ++column) {
+        Pack<T, Vec<T>, 1> grad;
         grad.read(grads.at(Index(row) * f.width + column) + c);
         line.spread_column(f, column, grad);
       }
@@ -136,7 +139,7 @@ void scatter_planar(const Footprint<T> f, const Tensor map, Range channels, Matr
         }
       }
     }
-  });
+  }
 }
 
 }  // namespace fastheads::cpu::FH_ISA

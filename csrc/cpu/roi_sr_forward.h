@@ -5,7 +5,7 @@
 
 namespace fastheads::cpu::FH_ISA {
 
-// The output is contiguous.
+// The output and the bias are contiguous.
 template <typename T>
 class RoiSrForward {
  public:
@@ -22,10 +22,7 @@ class RoiSrForward {
         padded_outs_(round_up(outs_, kPanel<T>)),
         slot_row_(plan_.slot_count() * padded_outs_),
         roi_scratch_(
-            context.take_per_thread<T>(greater(pyramid_.bins * channels_, length_ * outs_))),
-        bias_(call.bias ? context.take<T>(outs_) : nullptr) {
-    for (Index out = 0; bias_ && out < outs_; ++out) bias_[out] = *call.bias.at<T>(out);
-  }
+            context.take_per_thread<T>(greater(pyramid_.bins * channels_, length_ * outs_))) {}
 
   void run() const { has_few_outputs(call_, length_) ? run_by_panel() : run_by_roi(); }
 
@@ -87,9 +84,9 @@ class RoiSrForward {
     }
     const Matrix<T> result{roi_scratch_[thread], outs_};
     plan_.outputs.apply(outs_, {slots.data, padded_outs_}, result);
-    if (bias_) {
+    if (call_.bias) {
       for_halving_packs<T, 4>(0, outs_, [&](auto bias, Index out) FH_INLINE_LAMBDA {
-        bias.read(bias_ + out);
+        bias.read(call_.bias.at<T>() + out);
         for (Index i = 0; i < length_; ++i) bias.add_to(result.at(i) + out, 1);
       });
     }
@@ -105,7 +102,6 @@ class RoiSrForward {
   const WeightMixer<T> mixer_;
   const Index channels_, padded_outs_, slot_row_;
   const PerThread<T> roi_scratch_;
-  T* const bias_;  // contiguous
 };
 
 }  // namespace fastheads::cpu::FH_ISA

@@ -59,6 +59,8 @@ def _prepare(call: Call) -> Call:
         return call if call.counts is None else call._replace(counts=call.counts.long())
     if call.gate is not None and not call.gate.is_contiguous():
         call = call._replace(gate=call.gate.contiguous())
+    if call.bias is not None and not call.bias.is_contiguous():
+        call = call._replace(bias=call.bias.contiguous())
     return call if call.levels is None else call._replace(levels=call.levels.long())
 
 
