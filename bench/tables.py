@@ -113,7 +113,8 @@ def models(*runs: Json) -> str:
 
 def sweep(results: Json) -> str:
     header, *rows = timing.summary(results["cases"])
-    return f"Seed {results['seed']}:\n\n{markdown(header, rows)}"
+    command = f"fastheads bench --sweep --seed {results['seed']} --cases {len(results['cases'])}"
+    return f"From `{command}`:\n\n{markdown(header, rows)}"
 
 
 def tables() -> dict[str, str]:
