@@ -47,7 +47,7 @@ endif()
 
 # CUDA
 
-set(CUDA_KERNELS csrc/cuda/deform.cu csrc/cuda/roi.cu)
+file(GLOB_RECURSE CUDA_SOURCES CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/cuda/*.cpp)
 
 if(NOT FASTHEADS_CUDA MATCHES "^(auto|1|0)$")
   message(FATAL_ERROR "FASTHEADS_CUDA must be auto, 1 or 0, not '${FASTHEADS_CUDA}'")
@@ -89,7 +89,7 @@ if(NVCC AND NOT FASTHEADS_CUDA STREQUAL "0")
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
-  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/bindings.cpp ${CUDA_KERNELS})
+  pybind11_add_module(_cuda NO_EXTRAS ${CUDA_SOURCES})
   string(REGEX REPLACE "([0-9af]+)-real" "sm_\\1" names "${architectures}")
   string(REGEX REPLACE "([0-9af]+)-virtual" "compute_\\1" names "${names}")
   string(REPLACE ";" " " names "${names}")

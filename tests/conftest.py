@@ -7,14 +7,22 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
 
+if os.environ.get("FASTHEADS_TEST_PUBLIC"):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_after_autograd_keyset", "_is_any_autocast_enabled"):
+            patch.delattr(torch._C, name)
+        import fastheads  # noqa: F401
+
 pytest.register_assert_rewrite("comparison")
 
 import targets
+from fastheads.ops import fast_path
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    fast_path.forget_plans()  # the last test may have emulated a GPU
 
 
 def _target_fixture(*backends):
@@ -27,12 +35,10 @@ def _target_fixture(*backends):
 
 
 # Each runs a test on every back end that has the op: on the GPU if there is one, else emulated.
-target = _target_fixture("cpu", "reference", "cuda", "triton")
-pooling_target = _target_fixture("cpu", "reference", "cuda")
+target = _target_fixture("cpu", "reference", "cuda")
 pointwise_target = _target_fixture("cpu", "reference", "triton")
 cpu_target = _target_fixture("cpu")
 cuda_target = _target_fixture("cuda")
-gpu_target = _target_fixture("cuda", "triton")
 triton_target = _target_fixture("triton")
 
 

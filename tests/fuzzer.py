@@ -1,6 +1,6 @@
 """Calls the ops with random shapes, strides, dtypes and hostile values.
 
-python tests/fuzzer.py CALLS [SEED]    # on each instruction set, under ASan and UBSan
+python tests/fuzzer.py CALLS [SEED]    # on each instruction set and the CUDA emulator, under ASan and UBSan
 """
 
 import faulthandler
@@ -8,6 +8,7 @@ import math
 import random
 import subprocess
 import sys
+from typing import NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -16,11 +17,18 @@ import cases
 import native_builds
 from comparison import CONSTANTS, DTYPES
 from fastheads import ops
+from fastheads.ops.library import OPERATORS
 
 HOSTILE = [math.nan, math.inf, -math.inf, 3e38, -3e38, 2.0**31, -(2.0**31), 2.0**30 - 64, 1e9]
 HOSTILE += [65536, -1e5, -1, -0.0, 1e-42, -1e-9, 1e300]
 HUGE = 1 << 28
 HANG_SECONDS = 120
+CUDA_OPS = [name for name in cases.OPS if "cuda" in OPERATORS[name].family.backends]
+
+
+class Outcome(NamedTuple):
+    results: list
+    is_ordinary: bool
 
 
 def draw_options(name, rng):
@@ -104,18 +112,18 @@ def lay_out(tensor, rng):
     return cases.restride(tensor, rng) if rng.random() < 0.6 else tensor
 
 
-def call(seed):
-    """One call and its backward pass. Returns whether the op accepted the arguments."""
+def call(seed, names=cases.OPS, device="cpu"):
+    """One call and its backward pass. Returns None if the op refused the arguments."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     torch.set_num_threads(rng.choice([1, 1, 2, 3]))
-    name, dtype = rng.choice(cases.OPS), rng.choice([torch.float32] * 3 + DTYPES)
+    name, dtype = rng.choice(names), rng.choice([torch.float32] * 3 + DTYPES)
     spoil = rng.choice([None] * 4 + [poison] * 5 + [misshape])
 
     def prepare(key, tensor):
         if tensor.is_floating_point() and (key not in CONSTANTS or rng.random() < 0.2):
             tensor = tensor.to(dtype)
-        tensor = lay_out(spoil(tensor, rng) if spoil else tensor, rng)
+        tensor = lay_out((spoil(tensor, rng) if spoil else tensor).to(device), rng)
         return tensor.requires_grad_(key not in CONSTANTS and rng.random() < 0.7)
 
     arguments = {
@@ -127,25 +135,25 @@ def call(seed):
     except RuntimeError:
         if spoil is None:
             raise
-        return False
+        return None
     leaves = [value for value in tree_leaves(arguments) if getattr(value, "requires_grad", False)]
     if leaves:
-        incoming = [torch.randn_like(result).contiguous() / 64 for result in results]
+        incoming = [torch.randn(result.shape).to(result) / 64 for result in results]
         incoming = [lay_out(poison(g, rng) if spoil is poison else g, rng) for g in incoming]
         results += torch.autograd.grad(results, leaves, incoming)
     # Deterministic mode fills new memory with NaN, so this finds what was left unwritten.
     assert spoil or not any(result.isnan().any() for result in results)
-    return True
+    return Outcome(results, spoil is None)
 
 
-def run(seeds):
+def run(seeds, call):
     """Returns how many calls were accepted."""
     threads, accepted = torch.get_num_threads(), 0
     try:
         for seed in seeds:
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=sys.__stderr__)
             try:
-                accepted += call(seed)
+                accepted += call(seed) is not None
             except Exception as error:
                 error.add_note(f"in fuzzer.call({seed})")
                 raise
@@ -156,7 +164,8 @@ def run(seeds):
 
 
 if __name__ == "__main__":
-    native_builds.build("_cpu", sanitized=True)
+    for module in ("_cpu", "_emulated_cuda"):
+        native_builds.build(module, sanitized=True)
     calls, seed = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else random.randrange(10**9)
     print(f"seeds from {seed}", flush=True)
     environment = native_builds.sanitized_environment() | {
@@ -164,7 +173,14 @@ if __name__ == "__main__":
         "OMP_NUM_THREADS": "1",
         "OMP_WAIT_POLICY": "passive",
     }
-    command = [sys.executable, "-m", "pytest", "-qx", "-k", "cpu-avx or cpu-baseline"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-k",
+        "cpu-avx or cpu-baseline or cuda-emulated",
+    ]
     sys.exit(
         subprocess.call([*command, native_builds.ROOT / "tests/test_fuzz.py"], env=environment)
     )

@@ -1,6 +1,8 @@
 """Where a test runs: a back end, on a real device or emulated on the CPU."""
 
 import contextlib
+import ctypes
+import functools
 from dataclasses import dataclass
 
 import pytest
@@ -10,20 +12,36 @@ import fastheads
 import native_builds
 from fastheads.backends import cpu, gpu, native, triton
 from fastheads.backends.cuda import module as cuda_module
+from fastheads.core import torch_private
+from fastheads.ops import fast_path
 
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 
-def emulate_gpu(monkeypatch, major=9):
+def emulate_gpu(monkeypatch):
     """Lets the GPU back ends take CPU tensors. The Python that drives the kernels is unchanged."""
-    monkeypatch.setattr(gpu, "why_not", lambda call: None)
-    monkeypatch.setattr(gpu, "describe", lambda device: gpu.Device((major, 0), 4))
-    monkeypatch.setattr(gpu, "launching", lambda device: contextlib.nullcontext((major, 0)))
+    monkeypatch.setattr(gpu, "why_not", lambda device: None)
+    monkeypatch.setattr(gpu, "capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)  # a CPU tensor's index
+    monkeypatch.setattr(torch_private, "current_stream", lambda index: 0)
     monkeypatch.setattr(cuda_module, "why_not", lambda device: None)
-    monkeypatch.setattr(
-        cuda_module, "load", lambda: native.Loaded(native_builds.load("_emulated_cuda"), None)
-    )
+    monkeypatch.setattr(cuda_module, "load", _load_emulator)
+    fast_path.forget_plans()
+
+
+@functools.cache
+def _load_emulator():
+    return native.Loaded(native_builds.load("_emulated_cuda"), None)
+
+
+class Controls(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_uint) for name in ("seed", "launches", "skips_kernels")]
+
+
+def emulator_controls():
+    """See emulator/cuda_runtime.h."""
+    return Controls.in_dll(ctypes.CDLL(_load_emulator().module.__file__), "controls")
 
 
 @contextlib.contextmanager
@@ -57,9 +75,7 @@ class Target:
     def is_slow(self):
         return self.emulated and self.backend == "triton"
 
-    def skip_unless_runs(self, dtype, has_product=True):
-        if self.backend == "triton" and dtype == torch.float64 and has_product:
-            pytest.skip("Triton's matrix kernels have no float64")
+    def skip_unless_runs(self, dtype):
         if self.is_slow and dtype == torch.bfloat16:
             pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
 

@@ -8,6 +8,8 @@ import torchvision
 
 import cases
 import fastheads
+from fastheads import backends
+from fastheads.backends import cpu, native
 
 
 class Doubled(torchvision.ops.RoIAlign):
@@ -83,3 +85,36 @@ def test_a_replaced_forward_is_left(model):
 def test_it_takes_only_modules():
     with pytest.raises(TypeError, match="must be a torch"):
         fastheads.accelerate({})
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, torch.jit.script], ids=["eager", "script"])
+def test_without_native_kernels_the_original_ops_run(model, wrap, monkeypatch):
+    monkeypatch.setattr(cpu, "load", lambda: native.Loaded(None, "libgomp is missing"))
+    monkeypatch.setattr(backends, "_reported", set())
+    model["pyramid"] = torchvision.ops.MultiScaleRoIAlign(["a", "b"], 3, 2)
+    fastheads.accelerate(model)
+    arguments, rois = cases.deform_conv2d(), cases.roi_align()["boxes"]
+    maps = arguments["input"]
+    with (
+        pytest.warns(match="original library's ops: libgomp") as caught,
+        torch.profiler.profile() as profile,
+    ):
+        wrap(model["conv"])(maps, arguments["offset"])
+        wrap(model["align"])(maps, rois)
+        wrap(model["pyramid"])({"a": maps, "b": maps[..., ::2, ::2]}, [rois[:, 1:]] * 2, [(24, 28)])
+    ran = {event.name for event in profile.events()}
+    assert {"torchvision::deform_conv2d", "torchvision::roi_align"} <= ran
+    assert not [
+        name for name in ran if name.startswith("fastheads::") and "has_kernels" not in name
+    ]
+    assert sum("libgomp" in str(warning.message) for warning in caught) == 1
+
+
+def test_without_native_kernels_other_libraries_keep_their_forward(monkeypatch):
+    members = {"__module__": "mmcv.ops", "forward": lambda self, input, rois: "mmcv's own"}
+    layer = type("RoIAlign", (torch.nn.Module,), members)()
+    layer.output_size, layer.spatial_scale, layer.sampling_ratio, layer.aligned = 2, 1.0, 0, True
+    maps, rois, *_ = cases.roi_align().values()
+    assert fastheads.accelerate(layer)(maps, rois).shape == (6, 5, 2, 2)
+    monkeypatch.setattr(cpu, "load", lambda: native.Loaded(None, "libgomp is missing"))
+    assert layer(input=maps, rois=rois) == "mmcv's own"

@@ -5,16 +5,20 @@ import sys
 import warnings
 
 import pytest
-import torch
 
 import cases
 import fastheads
 import oracles
 import targets
-from comparison import assert_same, convert, evaluate
+from comparison import assert_same, evaluate
 from fastheads import backends, ops
-from fastheads.backends import cpu, native
+from fastheads.backends import cpu, gpu, native, triton
 from fastheads.backends.cuda import module as cuda_module
+
+
+@pytest.fixture(autouse=True)
+def no_warning_yet(monkeypatch):
+    monkeypatch.setattr(backends, "_reported", set())
 
 
 @pytest.fixture
@@ -44,55 +48,79 @@ def test_a_forced_back_end_that_cannot_run_says_why():
         pass
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "dtype", "tf32", "major", "expected"),
-    [
-        ("taconv2d", {"channels": 32}, torch.float16, None, 9, "triton"),
-        ("taconv2d", {"channels": 32}, torch.float16, None, 7, "cuda"),
-        ("taconv2d", {"channels": 32, "groups": 4}, torch.bfloat16, None, 8, "cuda"),
-        ("taconv2d", {"channels": 32}, torch.float64, "matmul", 9, "cuda"),
-        ("deform_conv2d", {"channels": 32}, torch.float32, "matmul", 9, "triton"),
-        ("deform_conv2d", {"channels": 32}, torch.float32, "conv", 9, "cuda"),
-        ("roi_align_sr", {"channels": 32}, torch.float32, "conv", 9, "triton"),
-        ("roi_align_sr", {"channels": 32}, torch.float32, "matmul", 9, "cuda"),
-        ("roi_align_sr", {"channels": 32, "output_size": 14}, torch.float16, None, 9, "cuda"),
-        ("pyramid_roi_align", {"channels": 32}, torch.float16, None, 9, "cuda"),
-        ("ccr", {}, torch.float64, None, 7, "triton"),
-    ],
-)
-def test_the_rule_on_a_gpu(ran, monkeypatch, name, options, dtype, tf32, major, expected):
+@pytest.mark.parametrize("name", cases.OPS)
+def test_each_op_has_one_back_end_on_a_gpu(ran, monkeypatch, name):
     pytest.importorskip("triton")
-    targets.emulate_gpu(monkeypatch, major)
-    with (
-        targets.fp32_precision(torch.backends.cuda.matmul, "tf32" if tf32 == "matmul" else "ieee"),
-        targets.fp32_precision(torch.backends.cudnn.conv, "tf32" if tf32 == "conv" else "ieee"),
-    ):
-        getattr(ops, name)(**convert(cases.of(name, **options), dtype))
-    assert ran == [expected]
+    targets.emulate_gpu(monkeypatch)
+    getattr(ops, name)(**cases.of(name))
+    own, other = ("triton", "cuda") if name in ("afe", "ccr") else ("cuda", "triton")
+    assert ran == [own]
+    with fastheads.backend(other), pytest.raises(RuntimeError, match=f"in the cpu and {own} back"):
+        getattr(ops, name)(**cases.of(name))
 
 
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
-        ("pass", "False True"),
-        (
-            "torch.set_float32_matmul_precision('high'); torch.backends.cudnn.allow_tf32 = False",
-            "True False",
-        ),
-        ("torch.backends.fp32_precision = 'tf32'", "True True"),
+        ("pass", True),
+        ("torch.set_float32_matmul_precision('high')", False),
+        ("torch.backends.fp32_precision = 'tf32'", False),
     ],
 )
-def test_tf32_follows_both_the_old_and_the_new_settings(setting, expected):
-    program = (
-        f"import torch; from fastheads import calls; from fastheads.backends import gpu; {setting}\n"
-        "print(gpu.allows_tf32(calls.DeformCall(*[None] * 8)), gpu.allows_tf32(calls.RoiCall(*[None] * 6)))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == expected
+def test_three_tf32_products_stand_in_only_for_true_float32(setting, expected):
+    program = f"""
+import torch
+from fastheads.backends import gpu
+from fastheads.backends.cuda import products
+gpu.why_not, gpu.capability = lambda device: None, lambda device: (9, 0)
+{setting}
+a = torch.empty(33600, 2304, device="meta")
+print(products._suits_tf32x3(a, a[:256].T))"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{expected}\n"
+
+
+def check_one_warning(name, reason):
+    arguments = cases.of(name)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        actual = evaluate(getattr(ops, name), arguments)
+        getattr(ops, name)(**arguments)
+    (message,) = (str(warning.message) for warning in caught)
+    assert message.startswith("fastheads is using its slow reference ops") and reason in message
+    assert_same(actual, evaluate(getattr(oracles, name), arguments), 1e-5)
+
+
+@pytest.fixture
+def real_module_on_a_gpu(monkeypatch):
+    if targets.HAS_GPU or not cuda_module.load().module:
+        pytest.skip("needs the CUDA module and no driver")
+    monkeypatch.setattr(gpu, "why_not", lambda device: None)
+    monkeypatch.setattr(gpu, "run_on", lambda index, function, *args: function(0))
+    monkeypatch.setattr(cuda_module, "why_not", cuda_module.why_not.__wrapped__)
+    return lambda *capability: monkeypatch.setattr(gpu, "capability", lambda device: capability)
+
+
+def test_a_driver_that_is_too_old_falls_back(real_module_on_a_gpu):
+    real_module_on_a_gpu(9, 0)  # CUDA reports no driver as it does an old one
+    check_one_warning("roi_align", "driver version is insufficient")
+
+
+def test_a_jetson_falls_back(real_module_on_a_gpu):
+    real_module_on_a_gpu(8, 7)
+    check_one_warning("deform_conv2d", "TORCH_CUDA_ARCH_LIST=8.7")
+
+
+def test_triton_without_a_c_compiler_falls_back(monkeypatch):
+    pytest.importorskip("triton")
+    targets.emulate_gpu(monkeypatch)
+    monkeypatch.setattr(triton, "why_not_compile", triton.why_not_compile.__wrapped__)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    check_one_warning("afe", "Triton needs a C compiler")
 
 
 def test_without_native_kernels_the_reference_runs_and_warns_once(monkeypatch):
     monkeypatch.setattr(cpu, "load", lambda: native.Loaded(None, "libgomp is missing"))
-    monkeypatch.setattr(backends, "_reported", set())
     arguments = cases.roi_align()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -114,6 +142,10 @@ def test_a_module_that_fails_to_load_keeps_its_error(tmp_path, monkeypatch):
     ("built", "capability", "runs"),
     [
         ("sm_80 sm_90", (8, 9), True),
+        ("sm_80 sm_90", (8, 7), False),
+        ("sm_80 compute_80", (8, 7), True),
+        ("sm_87", (8, 7), True),
+        ("sm_87", (8, 9), False),
         ("sm_86 sm_90", (8, 0), False),
         ("sm_80 sm_90", (10, 0), False),
         ("sm_90 compute_90", (12, 0), True),

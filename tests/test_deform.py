@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -5,7 +7,9 @@ import cases
 import oracles
 from comparison import DTYPES, assert_same, check_against_oracle, convert, evaluate
 from fastheads import ops
-from fastheads.backends.cuda import deform as cuda_deform
+from fastheads.backends import cuda, triton
+from fastheads.backends.cuda import products
+from fastheads.compat import mmcv
 
 BOTH = ["deform_conv2d", "taconv2d"]
 PROJECTED = {"channels": 32, "outs": 20}  # enough channels for TaConv to project first
@@ -14,7 +18,6 @@ PROJECTED = {"channels": 32, "outs": 20}  # enough channels for TaConv to projec
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", BOTH)
 def test_matches_torchvision(target, name, dtype):
-    target.skip_unless_runs(dtype)
     check_against_oracle(name, cases.of(name, **PROJECTED), target, dtype)
 
 
@@ -53,10 +56,9 @@ def test_geometry(target, name, options):
     ],
     ids=["slices", "grouped slices", "bands", "batch of 80"],
 )
-def test_inputs_that_span_chunks(pooling_target, name, options, monkeypatch):
-    monkeypatch.setattr(cuda_deform, "COLUMN_BYTES", 200_000)
-    monkeypatch.setattr(cuda_deform, "PROJECTION_BYTES", 600_000)
-    check_against_oracle(name, cases.of(name, **options), pooling_target)
+def test_inputs_that_span_chunks(target, name, options, monkeypatch):
+    monkeypatch.setattr(cuda, "SCRATCH_BYTES", 600_000)
+    check_against_oracle(name, cases.of(name, **options), target)
 
 
 def test_a_batch_of_128_equals_its_images_one_by_one(target):
@@ -121,7 +123,6 @@ def test_output_and_gradient_keep_the_memory_format(target, name, layout):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_features_do_not_narrow_float32_offsets(target, dtype):
-    target.skip_unless_runs(dtype)
     arguments = cases.deform_conv2d(batch=1, size=(1, 300), kernel=1, padding=0)
     arguments["input"] = arguments["input"].to(dtype)
     arguments["offset"][:, 0] = 0
@@ -137,3 +138,36 @@ def test_a_large_weight_at_few_positions(cpu_target, name, size, groups, bias):
     options = {"channels": 462, "outs": 22, "offset_groups": 3, "spread": 0.7}
     arguments = cases.of(name, size=size, groups=groups, bias=bias, **options)
     check_against_oracle(name, arguments, cpu_target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_mmcvs_gradient_is_zero_at_minus_one_and_nowhere_else(target, dtype):
+    arguments = convert(cases.deform_conv2d(channels=8), dtype)
+    arguments["offset"] = torch.where(
+        torch.rand(2, 18, 6, 7) < 0.7, arguments["offset"].round(), 0.3
+    )
+    arguments["offset"] = arguments["offset"].to(dtype)
+    expected = evaluate(oracles.deform_conv2d, arguments)
+    for tap, y, x in itertools.product(range(9), range(6), range(7)):
+        for channel, start in ((2 * tap, y + tap // 3 - 1), (2 * tap + 1, x + tap % 3 - 1)):
+            expected["offset"][:, channel, y, x] *= (
+                arguments["offset"][:, channel, y, x] + start != -1
+            )
+    actual = evaluate(mmcv.modulated_deform_conv2d, convert(arguments, device=target.device))
+    assert_same(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", BOTH)
+def test_the_triton_product(cuda_target, name, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(products, "LEAST_TF32X3_TERMS", 0)
+    kernels, shapes = triton.part("products"), []
+    multiply = kernels.multiply
+    monkeypatch.setattr(
+        kernels, "multiply", lambda a, *rest: shapes.append(a.shape) or multiply(a, *rest)
+    )
+    check_against_oracle(name, cases.of(name, **PROJECTED), cuda_target)
+    # Every product but the weight's gradient.
+    assert shapes == (
+        [(84, 32), (84, 32), (84, 180)] if name == "taconv2d" else [(84, 288), (84, 20)]
+    )

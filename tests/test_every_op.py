@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import cases
-import native_builds
 import oracles
 import targets
 from comparison import (
@@ -17,13 +16,13 @@ from comparison import (
     with_leaves,
 )
 from fastheads import ops, reference
+from fastheads.ops.library import OPERATORS
 
-WITHOUT = {"cuda": ("afe", "ccr"), "triton": ("roi_align", "pyramid_roi_align")}
 EVERYWHERE = [
     pytest.param(name, target, id=f"{name}-{target}")
     for name in cases.OPS
     for target in targets.available(["cpu", "reference", "cuda", "triton"])
-    if name not in WITHOUT.get(target.backend, ())
+    if target.backend in ("reference", *OPERATORS[name].family.backends)
 ]
 
 
@@ -39,7 +38,7 @@ everywhere = pytest.mark.parametrize(("name", "where"), EVERYWHERE, indirect=["w
 @everywhere
 @pytest.mark.parametrize("seed", range(24))
 def test_odd_shapes_and_strides(name, where, seed):
-    if (where.is_slow or (where.emulated and native_builds.SANITIZED)) and seed >= 4:
+    if where.is_slow and seed >= 4:
         pytest.skip("slow emulation takes the first seeds only")
     arguments, rng = cases.draw(name, seed, small=where.backend == "triton")
     check_against_oracle(name, arguments, where)
@@ -67,14 +66,13 @@ def test_each_gradient_can_be_asked_for_alone(name, where):
 
 @everywhere
 def test_gradcheck(name, where):
-    where.skip_unless_runs(torch.float64, has_product=name not in ("afe", "ccr"))
     arguments = convert(cases.of(name), torch.float64, where.device)
     arguments, leaves = with_leaves(arguments)
     assert torch.autograd.gradcheck(
         lambda *tensors: getattr(ops, name)(**substitute(arguments, leaves, tensors)),
         list(leaves.values()),
         fast_mode=True,
-        nondet_tol=1e-12 if where.device == "cuda" else 0,
+        nondet_tol=1e-12 if where.device == "cuda" and name == "roi_align_sr" else 0,  # cuDNN
     )
 
 
@@ -97,12 +95,9 @@ def test_no_rois_or_an_empty_batch(name, where):
 
 @everywhere
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
-@pytest.mark.parametrize("fixed_point", [False, True], ids=["ordinary", "deterministic"])
-def test_a_non_finite_gradient_stays_non_finite(name, where, value, fixed_point, request):
+def test_a_non_finite_gradient_stays_non_finite(name, where, value):
     if where.is_slow and value != value:
         pytest.skip("the interpreter takes only the infinity")
-    if fixed_point:
-        request.getfixturevalue("deterministic")
 
     def spoiled(output, index):
         gradient = incoming_gradient(output, index)
@@ -121,11 +116,11 @@ def test_a_non_finite_gradient_stays_non_finite(name, where, value, fixed_point,
 
 @everywhere
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
-def test_deterministic_mode_is_right_and_repeatable(name, where, scale, deterministic):
+def test_gradients_are_right_and_repeatable(name, where, scale, deterministic):
     if where == targets.Target("reference", "cuda"):
         pytest.skip("that depends on torch's own kernels")
     if where.is_slow and scale != 1:
-        pytest.skip("the CUDA back end tests the scale, which the two share")
+        pytest.skip("the interpreter takes one scale")
 
     def scaled(output, index):
         return scale * incoming_gradient(output, index)

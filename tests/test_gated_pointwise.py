@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import cases
-from comparison import DTYPES, check_against_oracle, convert, evaluate
+import oracles
+from comparison import DTYPES, check_against_oracle, convert, evaluate, relative_error
 from fastheads import ops
 
 BOTH = ["afe", "ccr"]
@@ -11,7 +12,7 @@ BOTH = ["afe", "ccr"]
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", BOTH)
 def test_matches_the_papers_form(pointwise_target, name, dtype):
-    pointwise_target.skip_unless_runs(dtype, has_product=False)
+    pointwise_target.skip_unless_runs(dtype)
     results = check_against_oracle(
         name, cases.of(name, width=25, units=16), pointwise_target, dtype
     )
@@ -51,7 +52,7 @@ def test_wrong_counts_on_the_host_are_refused(pointwise_target, counts):
 @pytest.mark.parametrize("counts", [(2, 3), (4, 3), (7, -1), ()])
 def test_wrong_counts_on_a_gpu_make_every_row_nan(triton_target, counts):
     from fastheads.backends import triton
-    from fastheads.calls import GatedPointwiseCall
+    from fastheads.families.gated_pointwise import GatedPointwiseCall
 
     arguments = cases.ccr() | {"counts": torch.tensor(counts, dtype=torch.int64)}
     call = GatedPointwiseCall(**convert(arguments, device=triton_target.device), pool_dim=0)
@@ -82,3 +83,37 @@ def test_a_dead_unit_gets_exactly_zero_gradients(pointwise_target):
     arguments["b1"][1] = -100
     results = evaluate(ops.afe, arguments)
     assert [results[key][1] for key in ("w1", "b1", "w2")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"b1": [-6e4, 1, -3e4, 0]},
+        {"w1": [-6e4, 1, 2, 3], "eca": [9, -9, 9]},
+        {"w2": [6e4, 0, 0, 0], "b1": [-99, 0, 0, 0]},
+    ],
+    ids=["bias", "weight", "gain"],
+)
+def test_large_units_that_are_off_cost_half_rows_no_accuracy(pointwise_target, change):
+    arguments = cases.afe(width=25) | {
+        key: torch.tensor(value).float() for key, value in change.items()
+    }
+    arguments["x"] = arguments["x"].abs()
+    arguments = convert(arguments, torch.float16)
+    actual = ops.afe(**convert(arguments, device=pointwise_target.device))
+    assert relative_error(actual, oracles.afe(**convert(arguments, torch.float64))) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "options", [{"taps": 0, "bias": False}, {"taps": 5, "units": 2}, {"width": 1}]
+)
+def test_half_rows_of_any_layer(pointwise_target, options):
+    check_against_oracle("afe", cases.afe(**options), pointwise_target, torch.float16)
+
+
+def test_an_infinity_in_a_half_row_that_switches_every_unit_off(pointwise_target):
+    arguments = convert(cases.afe(), torch.float16)
+    arguments["w1"], arguments["x"][2, 3] = arguments["w1"].abs(), -torch.inf
+    actual = ops.afe(**convert(arguments, device=pointwise_target.device))
+    expected = oracles.afe(**convert(arguments, torch.float64))
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=2e-3, atol=2e-3)

@@ -9,6 +9,7 @@ import oracles
 import targets
 from comparison import assert_same, check_against_oracle, convert, evaluate
 from fastheads import ops
+from fastheads.backends.cuda import products
 from fastheads.bench.measure import captured
 
 pytestmark = targets.needs_gpu
@@ -41,10 +42,11 @@ def run(name, arguments):
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_realistic_sizes_on_the_default_path(name, dtype):
+    arguments = cases.of(name, **REALISTIC[name])
+    if name in ("afe", "ccr"):
+        arguments["x"] /= 16  # or the true gradient of w1 is beyond float16
     with targets.fp32_precision(torch.backends.cudnn.conv, "ieee"):
-        check_against_oracle(
-            name, cases.of(name, **REALISTIC[name]), targets.Target("auto", "cuda"), dtype
-        )
+        check_against_oracle(name, arguments, targets.Target("auto", "cuda"), dtype)
 
 
 @pytest.mark.parametrize("name", ["deform_conv2d", "taconv2d", "roi_align_sr"])
@@ -55,9 +57,16 @@ def test_tf32_where_it_is_allowed(name):
     assert_same(actual, evaluate(getattr(oracles, name), arguments), 3e-3)
 
 
+@pytest.mark.parametrize("name", ["deform_conv2d", "taconv2d"])
+def test_three_tf32_products_are_as_exact_as_float32(name, monkeypatch):
+    monkeypatch.setattr(products, "LEAST_TF32X3_TERMS", 0)
+    check_against_oracle(name, cases.of(name, **REALISTIC[name]), targets.Target("auto", "cuda"))
+
+
 @every_op
 @both_paths
-def test_deterministic_mode_repeats_bit_for_bit(name, dtype, deterministic):
+def test_results_repeat_bit_for_bit(name, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # for SR's convolution
     arguments = on_gpu(name, dtype)
     first = run(name, arguments)
     for _ in range(5):
@@ -66,10 +75,7 @@ def test_deterministic_mode_repeats_bit_for_bit(name, dtype, deterministic):
 
 @every_op
 @both_paths
-@pytest.mark.parametrize("fixed_point", [False, True], ids=["ordinary", "deterministic"])
-def test_no_host_sync(name, dtype, fixed_point, request):
-    if fixed_point:
-        request.getfixturevalue("deterministic")
+def test_no_host_sync(name, dtype):
     arguments = on_gpu(name, dtype)
     expected = run(name, arguments)
     torch.cuda.set_sync_debug_mode("error")
@@ -104,10 +110,7 @@ def copy_into(targets, sources):
 
 @every_op
 @both_paths
-@pytest.mark.parametrize("fixed_point", [False, True], ids=["ordinary", "deterministic"])
-def test_a_cuda_graph_replays_on_new_values(name, dtype, fixed_point, request):
-    if fixed_point:
-        request.getfixturevalue("deterministic")
+def test_a_cuda_graph_replays_on_new_values(name, dtype):
     arguments, later = on_gpu(name, dtype), on_gpu(name, dtype)
     replay = captured(lambda: run(name, arguments))
     copy_into(arguments, later)

@@ -1,13 +1,20 @@
 """The ops as torch.library ops, and the errors that they raise."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cases
 import targets
-from comparison import assert_same, convert, evaluate, with_leaves
+from comparison import assert_same, convert, evaluate, incoming_gradient, with_leaves
 from fastheads import ops
+from fastheads.core import torch_private
 
 DEVICES = ["cpu", pytest.param("cuda", marks=targets.needs_gpu)]
 every_op = pytest.mark.parametrize("name", cases.OPS)
@@ -143,3 +150,91 @@ def test_a_bad_tensor_is_named(name, arguments, key):
 def test_a_bad_argument_is_named(name, change, message):
     with pytest.raises(RuntimeError, match=message):
         getattr(ops, name)(**cases.of(name) | change)
+
+
+@every_op
+@pytest.mark.parametrize("how", ["jvp", "jacfwd", "dual"])
+def test_a_forward_mode_derivative_fails_by_name(name, how):
+    arguments = cases.of(name)
+    key = next(key for key in ("weight", "gate", "input", "x") if key in arguments)
+
+    def function(value):
+        return getattr(ops, name)(**arguments | {key: value})
+
+    value = arguments[key]
+    function(value)  # a call of the same kind has a plan by now
+    with pytest.raises(RuntimeError, match=f"{name} has no forward-mode derivative"):
+        if how == "dual":
+            with forward_ad.dual_level():
+                function(forward_ad.make_dual(value, value))
+        else:
+            torch.func.jvp(function, (value,), (value,)) if how == "jvp" else torch.func.jacfwd(
+                function
+            )(value)
+
+
+def test_forward_mode_passes_by_an_op_that_gets_no_tangent():
+    arguments = cases.afe()
+    _, tangent = torch.func.jvp(
+        lambda s: s * ops.afe(**arguments), (torch.ones(()),), (torch.ones(()),)
+    )
+    assert torch.equal(tangent, ops.afe(**arguments))
+
+
+@pytest.mark.parametrize("name", ["roi_align", "pyramid_roi_align"])
+def test_pooling_saves_no_features_unless_it_reads_them(name):
+    arguments = cases.of(name, **{"gate": False} if "pyramid" in name else {})
+    expected = evaluate(getattr(ops, name), arguments)
+    arguments, leaves = with_leaves(arguments)
+    maps = [leaf * 1 for leaf in leaves.values()]
+    output = getattr(ops, name)(
+        **arguments | ({"features": maps} if len(maps) > 1 else {"input": maps[0]})
+    )
+    for level in maps:
+        level.relu_()
+    output.backward(incoming_gradient(output, 0))
+    assert all(torch.equal(leaf.grad, expected[key]) for key, leaf in leaves.items())
+
+
+@every_op
+def test_a_planned_call_is_still_seen_by_modes_and_the_profiler(name):
+    arguments = cases.of(name)
+    expected = evaluate(getattr(ops, name), arguments)
+    assert_same(evaluate(getattr(ops, name), arguments), expected, 0)
+    with Recorder() as recorder:
+        assert_same(evaluate(getattr(ops, name), arguments), expected, 0)
+    with torch.profiler.profile() as profile:
+        evaluate(getattr(ops, name), arguments)
+    assert len(recorder.calls) == 2
+    assert {op.name() for op, _ in recorder.calls} <= {event.name for event in profile.events()}
+
+
+def test_a_plan_does_not_serve_a_call_that_differs():
+    arguments = cases.afe()
+    ops.afe(**arguments)
+    with pytest.raises(RuntimeError, match="w1 must have dtype"):
+        ops.afe(**arguments | {"w1": arguments["w1"].double()})
+    pairs = torch.view_as_complex(torch.randn(6, 16, 2))
+    ops.afe(**arguments | {"x": pairs.imag})
+    negated = ops.afe(**arguments | {"x": pairs.conj().imag})  # the same memory, with a sign bit
+    assert torch.equal(negated, ops.afe(**arguments | {"x": -pairs.imag}))
+
+
+def test_the_fast_path_is_in_use_with_this_torch():
+    assert (torch_private.dispatch is None) == bool(os.environ.get("FASTHEADS_TEST_PUBLIC"))
+
+
+def test_all_of_this_holds_when_a_private_name_of_torch_has_moved():
+    tests = Path(__file__).parent
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-k",
+        "not has_moved and not inductor and not onnx",
+    ]
+    files = [tests / "test_library.py", tests / "test_torch_stack.py"]
+    environment = os.environ | {"FASTHEADS_TEST_PUBLIC": "1"}
+    result = subprocess.run([*command, *files], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]

@@ -5,13 +5,11 @@ import cases
 import oracles
 from comparison import DTYPES, assert_same, check_against_oracle, convert, evaluate
 from fastheads import ops
-from fastheads.backends.cuda import roi as cuda_roi
+from fastheads.backends import cuda
 
 
 @pytest.fixture(params=["pyramid_roi_align", "roi_align_sr"])
-def name(request, target):
-    if target.backend == "triton" and request.param != "roi_align_sr":
-        pytest.skip("Triton has only the kernel with SR")
+def name(request):
     return request.param
 
 
@@ -23,14 +21,13 @@ def channels_last(arguments):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("layout", [dict, channels_last], ids=["nchw", "channels_last"])
 def test_matches_torchvision(target, name, layout, dtype):
-    target.skip_unless_runs(dtype)
     results = check_against_oracle(name, layout(cases.of(name, channels=24)), target, dtype)
     assert results["output 0"].is_contiguous()
 
 
 @pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize("sampling_ratio", [-1, 2, 11])
-def test_awkward_boxes(pooling_target, sampling_ratio, aligned):
+def test_awkward_boxes(target, sampling_ratio, aligned):
     arguments = cases.roi_align(sampling_ratio=sampling_ratio, aligned=aligned)
     arguments["boxes"] = torch.tensor(
         [
@@ -44,35 +41,33 @@ def test_awkward_boxes(pooling_target, sampling_ratio, aligned):
         ]
     )
     if aligned and sampling_ratio < 0:  # torchvision fails on the box inverted in y alone
-        inverted = convert(
-            arguments | {"boxes": arguments["boxes"][2:4]}, device=pooling_target.device
-        )
+        inverted = convert(arguments | {"boxes": arguments["boxes"][2:4]}, device=target.device)
         assert not ops.roi_align(**inverted).any()
         arguments["boxes"] = arguments["boxes"][[0, 1, 2, 4, 5, 6]]
-    check_against_oracle("roi_align", arguments, pooling_target)
+    check_against_oracle("roi_align", arguments, target)
 
 
-def test_boxes_may_come_as_a_list(pooling_target):
+def test_boxes_may_come_as_a_list(target):
     arguments = cases.roi_align(batch=3)
     boxes = arguments["boxes"][:, 1:]
     check_against_oracle(
-        "roi_align", arguments | {"boxes": [boxes[:2], boxes[:0], boxes[2:]]}, pooling_target
+        "roi_align", arguments | {"boxes": [boxes[:2], boxes[:0], boxes[2:]]}, target
     )
 
 
-def test_one_channel_mask_targets(pooling_target):
+def test_one_channel_mask_targets(target):
     arguments = cases.roi_align(channels=1, size=(90, 130), output_size=28)
-    check_against_oracle("roi_align", arguments, pooling_target)
+    check_against_oracle("roi_align", arguments, target)
 
 
-def test_the_sample_count_is_rounded_as_torchvision_rounds_it(pooling_target):
+def test_the_sample_count_is_rounded_as_torchvision_rounds_it(target):
     corners = 3 * torch.rand(40, 2)
     boxes = torch.cat([torch.zeros(40, 1), corners, corners + 14], 1)
     arguments = cases.roi_align(size=(20, 20), output_size=7) | {
         "boxes": boxes,
         "spatial_scale": 1.0,
     }
-    actual = ops.roi_align(**convert(arguments, device=pooling_target.device))
+    actual = ops.roi_align(**convert(arguments, device=target.device))
     torch.testing.assert_close(actual.cpu(), oracles.roi_align(**arguments), rtol=0, atol=2e-5)
 
 
@@ -83,8 +78,8 @@ def test_each_reduction_of_the_paper(target, stride, padding):
 
 
 def test_rois_that_span_chunks(target, name, monkeypatch):
-    monkeypatch.setattr(cuda_roi, "CHUNK_ROIS", 4 if target.is_slow else 48)
-    check_against_oracle(name, cases.of(name, count=9 if target.is_slow else 130), target)
+    monkeypatch.setattr(cuda, "SCRATCH_BYTES", 150_000)
+    check_against_oracle(name, cases.of(name, count=130), target)
 
 
 def test_the_level_rule_and_its_override(target, name):
@@ -139,10 +134,10 @@ def test_a_non_finite_box_makes_only_its_own_row_nan(target, name, column, value
 
 @pytest.mark.parametrize("sampling_ratio", [0, 2])
 @pytest.mark.parametrize("size", [1e9, 1e13, 1e30, 3e38])
-def test_an_enormous_box_is_quick_and_nearly_zero(pooling_target, size, sampling_ratio):
+def test_an_enormous_box_is_quick_and_nearly_zero(target, size, sampling_ratio):
     arguments = cases.roi_align(sampling_ratio=sampling_ratio, count=2) | {"spatial_scale": 1.0}
     arguments["boxes"][:, 1:] = torch.tensor([[-size, -size, size, size], [1, 2, size, size]])
-    for value in evaluate(ops.roi_align, convert(arguments, device=pooling_target.device)).values():
+    for value in evaluate(ops.roi_align, convert(arguments, device=target.device)).values():
         assert value.abs().max() < 1e-6
 
 
@@ -160,17 +155,16 @@ def test_an_image_or_level_out_of_range(target, name, image, level):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_features_do_not_narrow_float32_boxes(target, name, dtype):
-    target.skip_unless_runs(dtype)
     arguments = cases.of(name, image=(3, 2200), strides=(1,), count=2)
     arguments["rois"][:, 1:] = torch.tensor([2100.7, 0.2, 2105.4, 2.5])
     arguments["features"] = [arguments["features"][0].to(dtype)]
     assert check_against_oracle(name, arguments, target)["output 0"].dtype == dtype
 
 
-def test_float64_boxes_beside_float32_features(pooling_target):
+def test_float64_boxes_beside_float32_features(target):
     arguments = cases.roi_align()
     arguments["boxes"] = arguments["boxes"].double()
-    actual = evaluate(ops.roi_align, convert(arguments, device=pooling_target.device))
+    actual = evaluate(ops.roi_align, convert(arguments, device=target.device))
     assert_same(actual, evaluate(oracles.roi_align, convert(arguments, torch.float64)), 1e-5)
 
 

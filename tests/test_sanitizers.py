@@ -14,13 +14,17 @@ FILES = [
     "test_gated_pointwise.py",
     "test_every_op.py",
     "test_fuzz.py",
+    "test_cuda_kernels.py",
 ]
 
 
 @pytest.mark.skipif(targets.HAS_GPU, reason="compute-sanitizer covers a GPU")
 @pytest.mark.parametrize(
     ("module", "selection"),
-    [("_emulated_cuda", "cuda-emulated"), ("_cpu", "cpu-avx or cpu-baseline")],
+    [
+        ("_emulated_cuda", "cuda-emulated and not changes_no_bit"),
+        ("_cpu", "cpu-avx or cpu-baseline"),
+    ],
     ids=["cuda", "cpu"],
 )
 def test_kernels_are_clean(module, selection):

@@ -21,10 +21,9 @@ import cases
 import fastheads
 import targets
 from comparison import convert, evaluate
-from fastheads.backends.triton import launch
+from fastheads.backends.triton import launch, products
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-MATRIX_OPS = ["deform_conv2d", "taconv2d", "roi_align_sr"]
 
 
 class AbsentGpu:
@@ -79,69 +78,39 @@ class Compiler:
     def __init__(self):
         self.seen, self.labels = set(), {}
 
-    def launch(self, kernel, grid, tile, *args, **constants):
+    def launch(self, kernel, grid, tile, *args):
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
-        compiled = kernel.warmup(*args, grid=grid, **constants, **options)
+        compiled = kernel.warmup(*args, grid=grid, **options)
         if compiled.hash not in self.seen:
             self.seen.add(compiled.hash)
             print(json.dumps(self.labels | describe(compiled)), flush=True)
 
-    def run(self, name, dtype, channels=256, size=(4, 6), count=5, batch=2, **labels):
-        self.labels = {"op": name, "dtype": str(dtype), "channels": channels, **labels}
-        if name in ("afe", "ccr"):
-            rows = {"counts": [count] * batch} if name == "ccr" else {"rows": count}
-            arguments = cases.of(name, width=4 * channels, units=16, **rows)
-        elif name == "roi_align_sr":
-            image = 32 * size[0], 32 * size[1]
-            arguments = cases.of(
-                name, channels=channels, outs=channels, count=count, batch=batch, image=image
-            )
+    def run(self, name, dtype, count=5, batch=2, **labels):
+        self.labels = {"op": name, "dtype": str(dtype), **labels}
+        if name == "product":
+            a, b = torch.empty(count, 2304), torch.empty(256, 2304)
+            products.multiply(a, b.T, torch.empty(256), torch.empty(count, 256))
         else:
-            arguments = cases.of(name, channels=channels, outs=channels, size=size, batch=batch)
-            arguments["input"] = arguments["input"].contiguous(memory_format=torch.channels_last)
-        arguments = convert(arguments, dtype)
-        if name == "taconv2d":  # as nn.TaConv passes them: slices, whose alignment varies
-            both = torch.cat([arguments["offset_cls"], arguments["offset_reg"]], 1)
-            arguments["offset_cls"], arguments["offset_reg"] = both.chunk(2, 1)
-        evaluate(getattr(fastheads.ops, name), arguments)
-
-
-def tf32(allowed):
-    value = "tf32" if allowed else "ieee"
-    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = value
+            rows = {"counts": [count] * batch} if name == "ccr" else {"rows": count}
+            arguments = cases.of(name, width=1024, units=16, **rows)
+            evaluate(getattr(fastheads.ops, name), convert(arguments, dtype))
 
 
 def main(sm, group):
     triton.runtime.driver.set_active(AbsentGpu(sm))
     compiler, monkeypatch = Compiler(), pytest.MonkeyPatch()
-    targets.emulate_gpu(monkeypatch, sm // 10)
+    targets.emulate_gpu(monkeypatch)
     monkeypatch.setattr(launch, "launch", compiler.launch)
-    tf32(True)
-    if group in ("float16", "bfloat16", "float32"):
-        for name in [*MATRIX_OPS, "afe", "ccr"]:
-            compiler.run(name, getattr(torch, group))
-            for size, count, batch in (((1, 1), 1, 1), ((16, 16), 32, 1), ((3, 7), 17, 16)):
-                compiler.run(name, getattr(torch, group), 256, size, count, batch, resized=True)
-        torch.use_deterministic_algorithms(True)
-        for name in MATRIX_OPS[1:]:
-            compiler.run(name, getattr(torch, group), deterministic=True)
-    elif group == "narrow":
-        for channels in (16, 32, 64, 128):
-            for name in MATRIX_OPS[1:]:
-                compiler.run(name, torch.float16, channels)
-    elif group == "forced":
-        tf32(False)
-        for name in MATRIX_OPS[1:]:
-            compiler.run(name, torch.float32, 21)
-        for name in ("afe", "ccr"):
-            compiler.run(name, torch.float64)
-    elif group == "candidates":
+    if group == "candidates":
         for rank in range(1, max(map(len, launch.CANDIDATES.values()))):
-            launch.chosen.update(
-                {key: tiles[rank % len(tiles)] for key, tiles in launch.CANDIDATES.items()}
-            )
-            for name in [*MATRIX_OPS[1:], "afe", "ccr"]:
+            for name, tiles in launch.CANDIDATES.items():
+                launch.chosen[name] = tiles[rank % len(tiles)]
                 compiler.run(name, torch.float16, rank=rank)
+        return
+    for name in ["afe", "ccr", "product"] if group == "float32" else ["afe", "ccr"]:
+        compiler.run(name, getattr(torch, group))
+        for count, batch in ((1, 1), (32, 1), (17, 16), (9000, 1)):
+            compiler.run(name, getattr(torch, group), count, batch, resized=True)
 
 
 if __name__ == "__main__":

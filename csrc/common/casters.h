@@ -1,4 +1,4 @@
-// pybind11 conversions from torch tensors and the tuples of fastheads/calls.py. Tensors are read
+// pybind11 conversions from torch tensors and the calls of fastheads/families. Tensors are read
 // through their Python methods, so no torch header or ABI is involved.
 #pragma once
 
@@ -37,22 +37,30 @@ inline const TorchNames& torch_names() {
   return names;
 }
 
+inline py::object call_method(py::handle object, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 inline void read(py::handle source, Tensor& tensor) {
   if (source.is_none()) return;
   const TorchNames& names = torch_names();
   const py::object dtype = source.attr(names.dtype);
   std::size_t kind = 0;
   while (kind < names.dtypes.size() && !dtype.is(names.dtypes[kind])) ++kind;
-  const py::tuple sizes = source.attr(names.shape), strides = source.attr(names.stride)();
+  const py::tuple sizes = source.attr(names.shape), strides = call_method(source, names.stride);
   if (kind == names.dtypes.size() || sizes.size() > 4) {
     throw std::invalid_argument("fastheads: a kernel was given a tensor that it cannot read");
   }
   tensor.defined = true;
   tensor.dtype = DType(kind);
-  tensor.data = PyLong_AsVoidPtr(source.attr(names.data_ptr)().ptr());
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    tensor.size[i] = sizes[i].cast<Index>();
-    tensor.stride[i] = strides[i].cast<Index>();
+  tensor.rank = int(sizes.size());
+  tensor.owner = source.ptr();
+  tensor.data = PyLong_AsVoidPtr(call_method(source, names.data_ptr).ptr());
+  for (int i = 0; i < tensor.rank; ++i) {
+    tensor.size[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(sizes.ptr(), i));
+    tensor.stride[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), i));
   }
 }
 
@@ -62,60 +70,57 @@ void read(py::handle source, T& number) {
 }
 
 template <typename T, std::size_t N>
-void read(py::handle source, T (&items)[N]) {
+int read(py::handle source, T (&items)[N]) {
   std::size_t count = 0;
   for (py::handle item : source) {
     if (count == N) throw std::length_error("fastheads: a kernel was given too long a list");
     read(item, items[count++]);
   }
+  return int(count);
 }
 
-// The fields must be listed in the tuple's order.
-template <typename... Fields>
-void read_fields(const py::tuple& source, Fields&... fields) {
-  std::size_t i = 0;
-  (read(py::object(source[i++]), fields), ...);
-}
+// Reads a call's fields by name. Each name is interned at its first use, under the GIL.
+template <typename Call>
+class FieldReader {
+ public:
+  explicit FieldReader(py::handle source) : source_(source) {}
 
-inline void read(py::handle source, DeformCall& call) {
-  read_fields(py::reinterpret_borrow<py::tuple>(source), call.input, call.offsets, call.masks,
-              call.weight, call.bias, call.stride, call.padding, call.dilation);
-  call.tasks = int(py::len(source.attr("offsets")));
-}
-
-inline void read(py::handle source, RoiCall& call) {
-  read_fields(py::reinterpret_borrow<py::tuple>(source), call.features, call.rois, call.scales,
-              call.output_size, call.sampling_ratio, call.aligned, call.levels, call.gate,
-              call.weight, call.bias, call.stride, call.padding);
-  call.level_count = int(py::len(source.attr("features")));
-}
-
-inline void read(py::handle source, GatedPointwiseCall& call) {
-  read_fields(py::reinterpret_borrow<py::tuple>(source), call.x, call.w1, call.b1, call.eca,
-              call.w2, call.b2, call.pool_dim, call.counts);
-}
-
-template <typename T>
-struct Caster {
-  PYBIND11_TYPE_CASTER(T, py::detail::const_name("object"));
-
-  bool load(py::handle source, bool) {
-    value = T{};
-    read(source, value);
-    return true;
+  template <typename T>
+  auto operator()(const char* name, T& field) {
+    if (!names_.at(index_)) names_[index_] = PyUnicode_InternFromString(name);
+    return read(py::object(source_.attr(names_[index_++])), field);
   }
+
+ private:
+  static inline std::array<py::handle, 32> names_;
+  py::handle source_;
+  std::size_t index_ = 0;
 };
 
 }  // namespace fastheads
 
 namespace pybind11::detail {
+
 template <>
-struct type_caster<fastheads::Tensor> : fastheads::Caster<fastheads::Tensor> {};
-template <>
-struct type_caster<fastheads::DeformCall> : fastheads::Caster<fastheads::DeformCall> {};
-template <>
-struct type_caster<fastheads::RoiCall> : fastheads::Caster<fastheads::RoiCall> {};
-template <>
-struct type_caster<fastheads::GatedPointwiseCall>
-    : fastheads::Caster<fastheads::GatedPointwiseCall> {};
+struct type_caster<fastheads::Tensor> {
+  PYBIND11_TYPE_CASTER(fastheads::Tensor, const_name("Tensor"));
+
+  bool load(handle source, bool) {
+    fastheads::read(source, value);
+    return true;
+  }
+};
+
+template <typename Call>
+struct type_caster<Call, std::void_t<decltype(Call::kFamily)>> {
+  PYBIND11_TYPE_CASTER(Call, const_name("Call"));
+
+  bool load(handle source, bool) {
+    fastheads::FieldReader<Call> reader(source);
+    value = Call{};
+    value.read(reader);
+    return true;
+  }
+};
+
 }  // namespace pybind11::detail

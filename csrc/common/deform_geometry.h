@@ -55,12 +55,20 @@ FH_INLINE SampleGradient<T> sample_gradient(const Sample<T>& s, const T (&dots)[
           top + s.down * (bottom - top)};
 }
 
+// mmcv gives no offset gradient to a sample that lies at exactly -1 on that axis, which is where
+// zero offsets put a border. `whole` and `fraction` are a Sample's top and down, or left and right.
+template <typename T>
+FH_INLINE bool is_at_minus_one(int whole, T fraction) {
+  return T(whole) + fraction == -1;
+}
+
 // The sizes of one call. A "position" numbers the output pixels of the whole batch.
 struct DeformShape {
   Index batch, channels, out_channels, group_channels, group_out_channels, offset_group_channels;
   int height, width, out_height, out_width, kernel_width, taps, groups, offset_groups;
   int stride[2], padding[2], dilation[2];
 
+  DeformShape() = default;
   explicit DeformShape(const DeformCall& call)
       : batch(call.input.size[0]),
         channels(call.input.size[1]),

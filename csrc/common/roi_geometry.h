@@ -75,6 +75,26 @@ FH_INLINE Roi read_roi(const RoiCall& call, Index index) {
                                             : read_roi_as<float>(call, index);
 }
 
+// A sample is shared between cell `low` and, by `fraction`, the next.
+template <typename T>
+struct AxisSample {
+  int low;
+  T fraction;
+};
+
+// A sample counts from -1 to `size`, and is then clamped to the map.
+template <typename T>
+FH_INLINE bool counts_on_axis(T position, int size) {
+  return position >= -1 && position <= T(size);
+}
+
+template <typename T>
+FH_INLINE AxisSample<T> clamp_to_axis(T position, int size) {
+  if (position >= T(size - 1)) return {size - 1, 0};
+  const T clamped = greater(position, T(0));
+  return {int(clamped), clamped - T(int(clamped))};
+}
+
 // Bin b averages `cells[i]` with `weights[i]` for i from `starts[b]` to `starts[b + 1]`.
 template <typename T>
 struct AxisWeights {
@@ -104,10 +124,8 @@ FH_INLINE void weigh_axis(const RoiAxis& axis, int bins, int size, const AxisWei
     for (double i = first; i <= last; ++i) {
       const double rising = step < 0 ? axis.grid - 1 - i : i;
       const double position = axis.start + (bin * axis.grid + rising + 0.5) * step;
-      if (!(position >= -1 && position <= size)) continue;
-      const double clamped = lesser(greater(position, 0.0), size - 1.0);
-      const int low = int(clamped);
-      const double fraction = clamped - low;
+      if (!counts_on_axis(position, size)) continue;
+      const auto [low, fraction] = clamp_to_axis(position, size);
       for (int side = 0; side < (fraction > 0 ? 2 : 1); ++side) {
         // Positions rise, so a cell seen before is one of the last two.
         int slot = count;

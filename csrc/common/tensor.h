@@ -19,6 +19,8 @@ struct Tensor {
   void* data = nullptr;
   bool defined = false;  // false for None; an empty tensor may have no data either
   DType dtype = DType::kFloat32;
+  int rank = 0;
+  void* owner = nullptr;  // the torch tensor whose memory this is
   Index size[4] = {1, 1, 1, 1};
   Index stride[4] = {0, 0, 0, 0};
 

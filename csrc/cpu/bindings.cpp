@@ -39,17 +39,24 @@ void run(int threads, const py::function& allocate, Body&& body) {
 }
 
 template <typename Call>
-void bind(py::module_& module, const std::string& name, Family<Call> family) {
+void bind(py::module_& module, Family<Call> family) {
+  const std::string name = Call::kFamily;
   module.def((name + "_forward").c_str(), [family](const Call& call, const Tensors& outputs,
                                                    int threads, const py::function& allocate) {
     run(threads, allocate, [&](Context& context) { family.forward(call, outputs, context); });
   });
+  if (!family.backward) return;
   module.def((name + "_backward").c_str(),
              [family](const Call& call, const Tensors& grad_outputs, const Call& grads, int threads,
                       const py::function& allocate) {
                run(threads, allocate,
                    [&](Context& context) { family.backward(call, grad_outputs, grads, context); });
              });
+}
+
+template <typename... Calls>
+void bind_all(py::module_& module, const Families<Calls...>& families) {
+  (bind<Calls>(module, families), ...);
 }
 
 }  // namespace
@@ -59,9 +66,7 @@ PYBIND11_MODULE(_cpu, module) {
   py::dict instruction_sets;
   for (const auto& [name, kernels] : supported_instruction_sets()) {
     py::module_ submodule = module.def_submodule(name);
-    bind(submodule, "deform", kernels->deform);
-    bind(submodule, "roi", kernels->roi);
-    bind(submodule, "gated_pointwise", kernels->gated_pointwise);
+    bind_all(submodule, *kernels);
     instruction_sets[name] = submodule;
   }
   module.attr("instruction_sets") = instruction_sets;

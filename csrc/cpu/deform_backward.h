@@ -203,6 +203,11 @@ class DeformBackward {
           sample_gradient(run.sample(i), {dots[0][i], dots[1][i], dots[2][i], dots[3][i]});
       dy[i] = grad.dy, dx[i] = grad.dx, mask[i] = grad.mask;
     }
+    for (int i = 0; call_.flat_at_minus_one && i < count; ++i) {
+      const Sample<T> sample = run.sample(i);
+      if (is_at_minus_one(sample.top, sample.down)) dy[i] = 0;
+      if (is_at_minus_one(sample.left, sample.right)) dx[i] = 0;
+    }
     if (grads_.masks[task_]) run.add_to_channel(grads_.masks[task_], mask_channel, mask);
     if (!grads_.offsets[task_]) return;
     run.add_to_channel(grads_.offsets[task_], 2 * mask_channel, dy);

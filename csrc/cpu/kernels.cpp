@@ -116,8 +116,21 @@ void backward(Call call, Tensors grad_outputs, Call grads, Context& context) {
   });
 }
 
+template <typename Call>
+constexpr Family<Call> family() {
+  if constexpr (Call::kIsDifferentiable)
+    return {forward<Call>, backward<Call>};
+  else
+    return {forward<Call>, nullptr};
+}
+
+template <typename... Calls>
+struct Table {
+  static constexpr Kernels kAll = {family<Calls>()...};
+};
+
 }  // namespace
 
-const Kernels kKernels = {{forward, backward}, {forward, backward}, {forward, backward}};
+const Kernels kKernels = AllCalls<Table>::kAll;
 
 }  // namespace fastheads::cpu::FH_ISA

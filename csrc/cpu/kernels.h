@@ -14,14 +14,13 @@ using Tensors = std::vector<Tensor>;
 template <typename Call>
 struct Family {
   void (*forward)(Call call, Tensors outputs, Context& context);
-  void (*backward)(Call call, Tensors grad_outputs, Call grads, Context& context);
+  void (*backward)(Call call, Tensors grad_outputs, Call grads, Context& context);  // or null
 };
 
-struct Kernels {
-  Family<DeformCall> deform;
-  Family<RoiCall> roi;
-  Family<GatedPointwiseCall> gated_pointwise;
-};
+template <typename... Calls>
+struct Families : Family<Calls>... {};
+
+using Kernels = AllCalls<Families>;
 
 namespace baseline {
 extern const Kernels kKernels;

@@ -1,4 +1,5 @@
-// Loads, stores and atomic sums in every dtype.
+// Loads and stores in every dtype. A "vector" is N neighbouring channels: 16 bytes of them, or just
+// one where the channels do not divide into such vectors.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -7,7 +8,9 @@
 
 #include <type_traits>
 
-#include "cuda/kernels.h"
+#include "common/tensor.h"
+
+#define FH_DEVICE __device__ __forceinline__
 
 namespace fastheads::cuda {
 
@@ -15,41 +18,73 @@ namespace fastheads::cuda {
 template <typename T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+template <typename T>
+constexpr int kVectorWidth = 16 / sizeof(T);
+
 template <typename A>
-__device__ __forceinline__ A not_a_number() {
+FH_DEVICE A not_a_number() {
   return A(__int_as_float(0x7fc00000));
 }
 
-// N channels, moved in one access of up to 16 bytes.
+// A loaded vector stays packed until it is used, so that several can be in flight in few registers.
 template <typename T, int N>
-struct alignas(sizeof(T) * N) Channels {
-  T values[N];
-};
+using Packed = std::conditional_t<
+    (N > 1), uint4,
+    std::conditional_t<sizeof(T) == 2, unsigned short,
+                       std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long>>>;
 
-template <typename T, int N>
-__device__ __forceinline__ void load_channels(const T* source, Wide<T> (&values)[N]) {
-  // Through a built-in type: a struct of halves would be read one member at a time.
-  using Bits = std::conditional_t<sizeof(T) * N == 16, uint4,
-                                  std::conditional_t<sizeof(T) * N == 8 && N == 4, uint2, T>>;
-  const Bits bits = *reinterpret_cast<const Bits*>(source);
-  Channels<T, N> stored;
-  memcpy(static_cast<void*>(&stored), &bits, sizeof(stored));
-#pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = Wide<T>(stored.values[i]);
+// Keeps a pointer whole in registers. The compiler would add its parts up again at every load.
+template <typename T>
+FH_DEVICE const T* pinned(const T* memory) {
+#ifdef __CUDACC__
+  asm("" : "+l"(memory));
+#endif
+  return memory;
+}
+
+// `memory`, moved on by `count` steps. In this form that takes one instruction.
+template <typename T, typename Count>
+FH_DEVICE const T* advanced(const T* memory, Count count, int step_bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(memory) +
+                                    Index(count) * step_bytes);
+}
+
+// Zeros, unless `wanted`. The kernel must not also write this memory.
+template <int N, typename T>
+FH_DEVICE Packed<T, N> load(const T* source, bool wanted = true) {
+  return wanted ? __ldg(reinterpret_cast<const Packed<T, N>*>(source)) : Packed<T, N>{};
+}
+
+// The same, from memory that the kernel also writes.
+template <int N, typename T>
+FH_DEVICE Packed<T, N> load_mutable(const T* source, bool wanted = true) {
+  return wanted ? *reinterpret_cast<const Packed<T, N>*>(source) : Packed<T, N>{};
 }
 
 template <typename T, int N>
-__device__ __forceinline__ void store_channels(T* target, const Wide<T> (&values)[N]) {
-  Channels<T, N> stored;
+FH_DEVICE void widen(Packed<T, N> bits, Wide<T> (&values)[N]) {
+  T stored[N];
+  memcpy(static_cast<void*>(stored), &bits, sizeof(bits));
 #pragma unroll
-  for (int i = 0; i < N; ++i) stored.values[i] = T(values[i]);
-  if constexpr (sizeof(stored) == 16) {
-    uint4 bits;
-    memcpy(&bits, &stored, sizeof(bits));
-    *reinterpret_cast<uint4*>(target) = bits;
-  } else {
-    *reinterpret_cast<Channels<T, N>*>(target) = stored;
-  }
+  for (int i = 0; i < N; ++i) values[i] = Wide<T>(stored[i]);
+}
+
+template <typename T, int N>
+FH_DEVICE void add(Wide<T> (&sums)[N], Wide<T> weight, Packed<T, N> bits) {
+  Wide<T> values[N];
+  widen<T>(bits, values);
+#pragma unroll
+  for (int i = 0; i < N; ++i) sums[i] += weight * values[i];
+}
+
+template <typename T, int N>
+FH_DEVICE void store(T* target, const Wide<T> (&values)[N]) {
+  T stored[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) stored[i] = T(values[i]);
+  Packed<T, N> bits;
+  memcpy(&bits, stored, sizeof(bits));
+  *reinterpret_cast<Packed<T, N>*>(target) = bits;
 }
 
 // Calls body with a value of the C++ type of a floating dtype.
@@ -68,61 +103,55 @@ FH_INLINE void with_dtype(DType dtype, Body&& body) {
   }
 }
 
-// Offsets, masks and gates keep their own dtypes, so they are read through a uniform branch.
-template <typename A>
-__device__ __forceinline__ A read_any(const Tensor& tensor, Index i, Index j, Index k = 0,
-                                      Index l = 0) {
-  A value;
+// Offsets, masks and gates keep their own dtypes, so they are read through a uniform branch. They
+// are float64 only where A is.
+template <typename A, typename Body>
+FH_DEVICE void with_any(const Tensor& tensor, Index i, Index j, Index k, Index l, Body&& body) {
   with_dtype(tensor.dtype, [&](auto zero) {
     using T = decltype(zero);
-    value = A(Wide<T>(*tensor.at<T>(i, j, k, l)));
+    if constexpr (sizeof(T) <= sizeof(A)) body(tensor.at<T>(i, j, k, l));
+  });
+}
+
+template <typename A>
+FH_DEVICE A read_any(const Tensor& tensor, Index i, Index j, Index k = 0, Index l = 0) {
+  A value = 0;
+  with_any<A>(tensor, i, j, k, l, [&](auto* element) {
+    value = A(Wide<std::remove_pointer_t<decltype(element)>>(*element));
   });
   return value;
 }
 
 template <typename A>
-__device__ __forceinline__ void write_any(A value, const Tensor& tensor, Index i, Index j,
-                                          Index k = 0, Index l = 0) {
-  with_dtype(tensor.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    *tensor.at<T>(i, j, k, l) = T(Wide<T>(value));
+FH_DEVICE void write_any(A value, const Tensor& tensor, Index i, Index j, Index k = 0,
+                         Index l = 0) {
+  with_any<A>(tensor, i, j, k, l, [&](auto* element) {
+    using T = std::remove_pointer_t<decltype(element)>;
+    *element = T(Wide<T>(value));
   });
 }
 
-#if __CUDA_ARCH__ >= 900
-[[maybe_unused]] constexpr bool kHasVectorAtomics = true;
-#else
-[[maybe_unused]] constexpr bool kHasVectorAtomics = false;
+// The block's dynamic shared memory.
+template <typename T>
+FH_DEVICE T* shared_memory() {
+#ifdef __CUDACC__
+  extern __shared__ uint4 dynamic_shared[];
 #endif
-
-// sums[offset + i] += weight * values[i]
-template <typename A, int N>
-__device__ __forceinline__ void add_to_sums(const Sums& sums, Index offset, A weight,
-                                            const A (&values)[N]) {
-  if (sums.scale) {
-    auto* target = static_cast<unsigned long long*>(sums.values.data) + offset;
-    const A half_scale = *sums.scale.at<A>() / 2;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      // Every term is even, which leaves the lowest bit to record one that is not finite.
-      const A scaled = weight * values[i] * half_scale;
-      if (std::fabs(scaled) < A(0x1p61)) {
-        atomicAdd(target + i, static_cast<unsigned long long>(2 * std::llrint(scaled)));
-      } else {
-        atomicOr(target + i, 1ull);
-      }
-    }
-    return;
-  }
-  A* target = static_cast<A*>(sums.values.data) + offset;
-  if constexpr (kHasVectorAtomics && std::is_same_v<A, float> && N == 4) {
-    using Four = std::conditional_t<N == 4, float4, void>;  // dependent, so older GPUs skip it
-    atomicAdd(reinterpret_cast<Four*>(target),
-              Four{weight * values[0], weight * values[1], weight * values[2], weight * values[3]});
-  } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) atomicAdd(target + i, weight * values[i]);
-  }
+  return reinterpret_cast<T*>(dynamic_shared);
 }
+
+constexpr unsigned kWholeWarp = 0xffffffff;
+
+// The sum of `value` over this thread and those before it in its warp.
+FH_DEVICE int warp_prefix_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int before = __shfl_up_sync(kWholeWarp, value, distance);
+    if (int(threadIdx.x % 32) >= distance) value += before;
+  }
+  return value;
+}
+
+FH_DEVICE int warp_sum(int value) { return __shfl_sync(kWholeWarp, warp_prefix_sum(value), 31); }
 
 }  // namespace fastheads::cuda

@@ -1,44 +1,109 @@
 #include "common/casters.h"
 #include "cuda/kernels.h"
+#include "cuda/views.h"
 
-namespace fastheads {
+namespace fastheads::cuda {
+namespace {
 
-// Found by the casters below through argument-dependent lookup.
-namespace cuda {
-void read(py::handle source, Stream& stream) {
-  read_fields(py::reinterpret_borrow<py::tuple>(source), stream.device, stream.handle);
+// Serves a pass through the functions of fastheads/backends/cuda/products.py.
+class PythonTorch final : public Torch {
+ public:
+  PythonTorch(const Tensor& features, py::handle products)
+      : features_(features), products_(products) {}
+
+  Tensor allocate(Index elements) override {
+    static const py::handle name = PyUnicode_InternFromString("new_empty");
+    workspace_ = owner_of(features_).attr(name)(elements);
+    Tensor block = features_;
+    block.owner = workspace_.ptr();
+    block.data = workspace_data_ = address_of(workspace_);
+    return block;
+  }
+
+  void multiply(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& out) override {
+    products_.attr("multiply")(view(a), view(b), view(bias), view(out));
+  }
+
+  Tensor convolve(const Tensor& input, const Tensor& weight, const Tensor& bias, int stride,
+                  int padding) override {
+    return keep(products_.attr("convolve")(view(input), view(weight), view(bias), stride, padding));
+  }
+
+  Tensor convolution_grad(Of which, const Tensor& grad_output, const Tensor& input,
+                          const Tensor& weight, int stride, int padding) override {
+    return keep(products_.attr("convolution_grad")(which == Of::kWeight, view(grad_output),
+                                                   view(input), view(weight), stride, padding));
+  }
+
+  void sum_bias_grad(const Tensor& grad_output, const Tensor& grad, bool accumulate) override {
+    products_.attr("sum_bias_grad")(view(grad_output), owner_of(grad), accumulate);
+  }
+
+  void release() override { results_.clear(); }
+
+ private:
+  static py::handle owner_of(const Tensor& tensor) { return static_cast<PyObject*>(tensor.owner); }
+
+  static char* address_of(py::handle tensor) {
+    return static_cast<char*>(PyLong_AsVoidPtr(call_method(tensor, torch_names().data_ptr).ptr()));
+  }
+
+  py::object view(const Tensor& tensor) const {
+    static const py::handle as_strided = PyUnicode_InternFromString("as_strided");
+    static const py::handle storage_offset = PyUnicode_InternFromString("storage_offset");
+    if (!tensor) return py::none();
+    const py::handle owner = owner_of(tensor);
+    py::tuple sizes(tensor.rank), strides(tensor.rank);
+    for (int i = 0; i < tensor.rank; ++i) sizes[i] = tensor.size[i], strides[i] = tensor.stride[i];
+    const bool is_scratch = owner.is(workspace_);
+    const Index bytes = tensor.at<char>() - (is_scratch ? workspace_data_ : address_of(owner));
+    const Index offset = is_scratch ? 0 : call_method(owner, storage_offset).cast<Index>();
+    return owner.attr(as_strided)(sizes, strides, offset + bytes / item_bytes(tensor.dtype));
+  }
+
+  Tensor keep(py::object result) { return results_.emplace_back(std::move(result)).cast<Tensor>(); }
+
+  Tensor features_;
+  py::handle products_;
+  py::object workspace_;
+  char* workspace_data_ = nullptr;
+  std::vector<py::object> results_;
+};
+
+template <typename Call>
+void bind(py::module_& module) {
+  const std::string name = Call::kFamily;
+  const auto serve = [](const Tensor& features, py::handle products, int device,
+                        std::uintptr_t stream, Index scratch_bytes) {
+    PythonTorch torch(features, products);
+    torch.stream = {device, stream};
+    torch.scratch_bytes = scratch_bytes;
+    return torch;
+  };
+  module.def((name + "_forward").c_str(),
+             [=](const Call& call, const Tensors& outputs, py::handle products, int device,
+                 std::uintptr_t stream, Index scratch_bytes) {
+               PythonTorch torch = serve(outputs[0], products, device, stream, scratch_bytes);
+               forward(call, outputs, torch);
+             });
+  if constexpr (Call::kIsDifferentiable) {
+    module.def((name + "_backward").c_str(), [=](const Call& call, const Tensors& grad_outputs,
+                                                 const Call& grads, py::handle products, int device,
+                                                 std::uintptr_t stream, Index scratch_bytes) {
+      PythonTorch torch = serve(grad_outputs[0], products, device, stream, scratch_bytes);
+      backward(call, grad_outputs, grads, torch);
+    });
+  }
 }
 
-void read(py::handle source, Sums& sums) {
-  read_fields(py::reinterpret_borrow<py::tuple>(source), sums.values, sums.scale);
-}
-
-void read(py::handle source, RoiPlan& plan) {
-  read_fields(py::reinterpret_borrow<py::tuple>(source), plan.headers, plan.starts, plan.cells,
-              plan.weights);
-}
-}  // namespace cuda
-
-}  // namespace fastheads
-
-namespace pybind11::detail {
-template <>
-struct type_caster<fastheads::cuda::Stream> : fastheads::Caster<fastheads::cuda::Stream> {};
-template <>
-struct type_caster<fastheads::cuda::Sums> : fastheads::Caster<fastheads::cuda::Sums> {};
-template <>
-struct type_caster<fastheads::cuda::RoiPlan> : fastheads::Caster<fastheads::cuda::RoiPlan> {};
-}  // namespace pybind11::detail
+}  // namespace
 
 PYBIND11_MODULE(FH_MODULE, module) {
-  using namespace fastheads::cuda;
-  fastheads::torch_names();
+  torch_names();
   module.attr("architectures") = FH_ARCHITECTURES;
-  module.def("deform_sample", deform_sample);
-  module.def("deform_coordinate_grads", deform_coordinate_grads);
-  module.def("deform_scatter", deform_scatter);
-  module.def("roi_plan", roi_plan);
-  module.def("roi_pool", roi_pool);
-  module.def("roi_backward", roi_backward);
-  module.def("roi_sum_gate_rows", roi_sum_gate_rows);
+  module.def("why_not", why_not);
+  bind<DeformCall>(module);
+  bind<RoiCall>(module);
 }
+
+}  // namespace fastheads::cuda

@@ -1,7 +1,7 @@
 """Chooses what runs an op.
 
-A back end is a module with three functions. `why_not(call)` gives the reason that it cannot serve a
-call, or None. `forward(call, outputs)` and `backward(call, grad_outputs, grads)` fill tensors that
+A back end is a module with three functions. `why_not(device)` gives the reason that it cannot run
+there, or None. `forward(call, outputs)` and `backward(call, grad_outputs, grads)` fill tensors that
 the caller allocated. Calls are already checked, and their outputs are not empty.
 """
 
@@ -13,9 +13,8 @@ from types import ModuleType
 
 import torch
 
-from fastheads.arguments import HALF_DTYPES
 from fastheads.backends import cpu, cuda, gpu, reference, triton
-from fastheads.calls import Call, DeformCall, GatedPointwiseCall
+from fastheads.families import Family
 
 BACKENDS = {"reference": reference, "cpu": cpu, "cuda": cuda, "triton": triton}
 AUTOMATIC = "auto"
@@ -45,41 +44,30 @@ def backend(name: str) -> Iterator[None]:
         choice.name = previous
 
 
-def select(name: str, call: Call) -> ModuleType:
-    if name != AUTOMATIC:
-        if reason := BACKENDS[name].why_not(call):
-            raise RuntimeError(f"the {name} back end cannot run this op: {reason}")
-        return BACKENDS[name]
-    reasons = []
-    for candidate in _candidates(call):
-        reason = candidate.why_not(call)
-        if reason is None:
-            return candidate
-        reasons.append(reason)
-    why = (
-        "; ".join(dict.fromkeys(reasons))
-        or f"it has no kernels for this {call.lead.device.type} device"
-    )
+def select(name: str, family: Family, device: torch.device) -> ModuleType:
+    if name == AUTOMATIC:
+        return find_native(family, device, "its slow reference ops") or reference
+    if name != "reference" and name not in family.backends:
+        raise RuntimeError(
+            f"the {name} back end cannot run this op: its kernels are in the "
+            f"{' and '.join(family.backends)} back ends"
+        )
+    if reason := BACKENDS[name].why_not(device):
+        raise RuntimeError(f"the {name} back end cannot run this op: {reason}")
+    return BACKENDS[name]
+
+
+def find_native(family: Family, device: torch.device, instead: str) -> ModuleType | None:
+    """The back end whose kernels can serve. If there is none, a warning says why, once."""
+    why = f"it has no kernels for this {device.type} device"
+    on_gpu = gpu.why_not(device) is None
+    for name in family.backends:
+        if (name != "cpu") if on_gpu else (name == device.type == "cpu"):
+            reason = BACKENDS[name].why_not(device)
+            if reason is None:
+                return BACKENDS[name]
+            why = reason
     if why not in _reported:
         _reported.add(why)
-        warnings.warn(f"fastheads is using its slow reference ops: {why}", stacklevel=2)
-    return reference
-
-
-def _candidates(call: Call) -> tuple[ModuleType, ...]:
-    if gpu.why_not(call) is not None:
-        return (cpu,) if call.lead.is_cpu else ()
-    if call.family == "gated_pointwise":
-        return (triton,)
-    return (triton, cuda) if suits_tensor_cores(call) else (cuda,)
-
-
-def suits_tensor_cores(call: Call) -> bool:
-    """The rule between Triton and CUDA: reduced precision, and channels that fill a product."""
-    if isinstance(call, GatedPointwiseCall) or call.weight is None:
-        return False
-    dtype = call.lead.dtype
-    if not (dtype in HALF_DTYPES or (dtype == torch.float32 and gpu.allows_tf32(call))):
-        return False
-    run = call.run_channels if isinstance(call, DeformCall) else call.weight.shape[1]
-    return run % 16 == 0
+        warnings.warn(f"fastheads is using {instead}: {why}", stacklevel=3)
+    return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastheads.backends import native
-from fastheads.calls import Call, DeformCall, GatedPointwiseCall
+from fastheads.families import Call
 
 
 def load() -> native.Loaded:
@@ -36,32 +36,18 @@ def kernels() -> ModuleType:
     return _module().instruction_sets[instruction_set()]
 
 
-def why_not(call: Call) -> str | None:
-    return load().error if call.lead.is_cpu else f"the tensors are on {call.lead.device}"
+def why_not(device: torch.device) -> str | None:
+    return load().error if device.type == "cpu" else f"the tensors are on {device}"
 
 
 def forward(call: Call, outputs: Sequence[Tensor]) -> None:
-    kernel = getattr(kernels(), call.family + "_forward")
-    kernel(_prepare(call), outputs, torch.get_num_threads(), _allocate)
+    kernel = getattr(kernels(), call.family.name + "_forward")
+    kernel(call.prepared("cpu"), outputs, torch.get_num_threads(), _allocate)
 
 
 def backward(call: Call, grad_outputs: Sequence[Tensor], grads: Call) -> None:
-    kernel = getattr(kernels(), call.family + "_backward")
-    kernel(_prepare(call), grad_outputs, grads, torch.get_num_threads(), _allocate)
-
-
-def _prepare(call: Call) -> Call:
-    if isinstance(call, DeformCall):
-        return (
-            call if call.weight.is_contiguous() else call._replace(weight=call.weight.contiguous())
-        )
-    if isinstance(call, GatedPointwiseCall):
-        return call if call.counts is None else call._replace(counts=call.counts.long())
-    if call.gate is not None and not call.gate.is_contiguous():
-        call = call._replace(gate=call.gate.contiguous())
-    if call.bias is not None and not call.bias.is_contiguous():
-        call = call._replace(bias=call.bias.contiguous())
-    return call if call.levels is None else call._replace(levels=call.levels.long())
+    kernel = getattr(kernels(), call.family.name + "_backward")
+    kernel(call.prepared("cpu"), grad_outputs, grads, torch.get_num_threads(), _allocate)
 
 
 def on_huge_pages(fresh: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from fastheads.bench.workload import (
     installed,
     torch_runner,
 )
-from fastheads.reference.roi import levels_by_size
+from fastheads.core.rois import levels_by_size
 
 OPS = ["roi_align", "pyramid_roi_align", "roi_align_sr"]
 STRIDES = [4, 8, 16, 32]

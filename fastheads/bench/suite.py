@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastheads import installation
+from fastheads.backends import installation
 from fastheads.bench import deform, gated_pointwise, measure, roi
 from fastheads.bench.features import Features
 from fastheads.bench.workload import Contender, Runner, Settings, Workload, installed

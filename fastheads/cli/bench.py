@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _run_sweep(options: argparse.Namespace, device: torch.device) -> None:
-    from fastheads import installation
+    from fastheads.backends import installation
     from fastheads.bench.sweep import shapes, timing
 
     seed = random.randrange(10**6) if options.seed is None else options.seed

@@ -2,7 +2,7 @@
 
 import argparse
 
-from fastheads.installation import describe
+from fastheads.backends.installation import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 import fastheads.nn
-from fastheads.arguments import IntPair, pair, rois_of
 from fastheads.compat import shared
+from fastheads.core.rois import rois_of
+from fastheads.core.sizes import IntPair, pair
 from fastheads.nn.deform import DeformWeights
 
 __all__ = ["DeformConv", "ModulatedDeformConv", "ROIAlign", "ROIPooler"]

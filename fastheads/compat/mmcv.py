@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 import fastheads.nn
-from fastheads.arguments import IntPair, pair
 from fastheads.compat import shared
+from fastheads.core.sizes import IntPair, pair
 from fastheads.nn.deform import DeformWeights
 
 __all__ = [

@@ -9,7 +9,9 @@ import importlib
 import logging
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+
+from fastheads.ops import direct
 
 logger = logging.getLogger("fastheads")
 Model = TypeVar("Model", bound=nn.Module)
@@ -110,9 +112,26 @@ def _fused_class(original: type) -> type:
         """This class has no importable name, so a pickle names the original."""
         return _new_fused, (original,), module.__getstate__()
 
-    members = {"forward": front_end.forward, "__reduce_ex__": reduce, "__module__": __name__}
+    # torchvision's front end does this itself, in code that can be scripted.
+    forward = (
+        front_end.forward if _library(base) == "torchvision" else _or_original(front_end, base)
+    )
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__}
     members["__annotations__"] = getattr(original, "__annotations__", {})  # TorchScript reads them
     return type(original.__name__, (original,), members)
+
+
+def _or_original(front_end: Any, original: Any) -> Any:
+    """The front end's `forward`, which leaves a device that has no native kernels to the original."""
+
+    @functools.wraps(front_end.forward)
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else next(iter(kwargs.values()))
+        features = first[0] if isinstance(first, (list, tuple)) and first else first
+        is_served = not isinstance(features, Tensor) or direct.is_served(features)
+        return (front_end if is_served else original).forward(module, *args, **kwargs)
+
+    return forward
 
 
 def _new_fused(original: type) -> Any:

@@ -9,11 +9,13 @@ import torchvision
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
 from torch.nn.modules.utils import _pair
-from torchvision.ops.poolers import LevelMapper
+from torchvision.ops.deform_conv import deform_conv2d as _original_deform_conv2d
+from torchvision.ops.poolers import LevelMapper, _multiscale_roi_align
+from torchvision.ops.roi_align import roi_align as _original_roi_align
 
 from fastheads import ops
-from fastheads.arguments import rois_of
-from fastheads.backends import choice
+from fastheads.core.rois import rois_of
+from fastheads.ops import direct
 
 __all__ = ["DeformConv2d", "MultiScaleRoIAlign", "RoIAlign", "deform_conv2d", "roi_align"]
 
@@ -77,10 +79,6 @@ class MultiScaleRoIAlign(torchvision.ops.MultiScaleRoIAlign):
         return _pool_pyramid(features, boxes, scales, mapper, self.output_size, self.sampling_ratio)
 
 
-def _backend() -> str:
-    return "auto" if torch.jit.is_scripting() else choice.name
-
-
 def _rois(boxes: Tensor | list[Tensor]) -> Tensor:
     if isinstance(boxes, Tensor):
         return boxes
@@ -102,11 +100,13 @@ def _deform_conv2d(
     dilation: tuple[int, int],
     mask: Tensor | None,
 ) -> Tensor:
+    if not direct.is_served(input):
+        return _original_deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
     if input.dim() == 4 and weight.shape[0] > input.shape[1]:
-        input = input.contiguous()  # cheaper than re-laying the larger output
+        input = input.contiguous()  # cheaper than changing the layout of the larger output
     if torch.jit.is_scripting():
-        output = torch.ops.fastheads.deform_conv2d(
-            input, offset, mask, weight, bias, stride, padding, dilation, _backend()
+        output = direct.deform_conv2d(
+            input, offset, mask, weight, bias, list(stride), list(padding), list(dilation)
         )
     else:
         output = ops.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
@@ -122,12 +122,12 @@ def _roi_align(
     sampling_ratio: int,
     aligned: bool,
 ) -> Tensor:
-    if input.is_quantized:
-        return torchvision.ops.roi_align(
+    if input.is_quantized or not direct.is_served(input):
+        return _original_roi_align(
             input, boxes, output_size, spatial_scale, sampling_ratio, aligned
         )
-    return torch.ops.fastheads.roi_align(
-        input, _rois(boxes), spatial_scale, _pair(output_size), sampling_ratio, aligned, _backend()
+    return direct.roi_align(
+        input, _rois(boxes), spatial_scale, _pair(output_size), sampling_ratio, aligned
     )
 
 
@@ -174,17 +174,11 @@ def _pool_pyramid(
 ) -> Tensor:
     if len(features) == 1:
         return _roi_align(features[0], boxes, output_size, scales[0], sampling_ratio, False)
+    if not direct.is_served(features[0]):
+        return _multiscale_roi_align(features, boxes, output_size, sampling_ratio, scales, mapper)
     wanted = mapper([torch.cat(boxes)])
-    pooled = torch.ops.fastheads.pyramid_roi_align(
-        [maps.to(features[0].dtype) for maps in features],
-        _rois(boxes),
-        scales,
-        output_size,
-        sampling_ratio,
-        False,
-        wanted.clamp(0, len(features) - 1),
-        None,
-        _backend(),
+    pooled = direct.pyramid_roi_align(
+        features, _rois(boxes), scales, output_size, sampling_ratio, False, wanted
     )
     if mapper.k_max - mapper.k_min >= len(features):
         # With a gap in the strides, torchvision leaves zeros for the RoIs that it sends past the end.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.ops import MultiScaleRoIAlign
 
-from fastheads.arguments import rois_of
+from fastheads.core.rois import rois_of
 from fastheads.nn import CODHHead
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fastheads.arguments import compute_dtype
+from fastheads.core.precision import compute_dtype
 
 PAD_MULTIPLE = 32
 Size = tuple[int, int]

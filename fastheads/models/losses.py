@@ -7,7 +7,7 @@ import torch.distributed
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastheads.arguments import compute_dtype
+from fastheads.core.precision import compute_dtype
 
 Losses = dict[str, Tensor]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import Conv2dNormActivation, box_iou
 
-from fastheads.arguments import rescale_rois
+from fastheads.core.rois import levels_by_size, rescale_rois
 from fastheads.models.batch import Batch, Truth
 from fastheads.models.boxes import DeltaCoder, Detections, Selection, take
 from fastheads.models.losses import Losses, widen
@@ -18,7 +18,6 @@ from fastheads.models.rpn import Proposals
 from fastheads.models.sampling import Sampler
 from fastheads.nn import EGCA, CODHHead, PyramidRoIAlign
 from fastheads.nn.parameters import reset_normal
-from fastheads.reference.roi import levels_by_size
 
 
 class ConvBranch(nn.Module):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastheads.arguments import compute_dtype
+from fastheads.core.precision import compute_dtype
 from fastheads.nn.parameters import reset_like_conv
 
 ImageSizes = Tensor | Sequence[Sequence[int]]

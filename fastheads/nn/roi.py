@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastheads import ops
-from fastheads.arguments import IntPair, pair
+from fastheads.core.sizes import IntPair, pair
 from fastheads.nn.parameters import reset_like_conv
 
 

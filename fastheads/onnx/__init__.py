@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastheads.onnx.translations import TRANSLATIONS
+from fastheads.ops.library import OPERATORS
 
 LEAST_OPSET = 19  # the first with DeformConv
 
@@ -38,7 +39,7 @@ def _torchscript_translations() -> Iterator[None]:
     from fastheads.onnx.builders import for_torchscript
 
     for name, translation in TRANSLATIONS.items():
-        symbolic = for_torchscript(translation, getattr(torch.ops.fastheads, name).default)
+        symbolic = for_torchscript(translation, OPERATORS[name].types)
         torch.onnx.register_custom_op_symbolic(f"fastheads::{name}", symbolic, LEAST_OPSET)
     try:
         yield

@@ -75,26 +75,25 @@ class _TorchScriptBuilder:
         return _static(sizes and sizes[dim])
 
 
-def for_torchscript(translation: Translation, op: Any) -> Translation:
+def for_torchscript(translation: Translation, types: Sequence[str]) -> Translation:
     from torch.onnx import symbolic_helper
 
     descriptors: dict[str, Any] = {
         "int": "i",
         "float": "f",
         "bool": "b",
-        "List[int]": "is",
-        "List[float]": "fs",
+        "int[]": "is",
+        "float[]": "fs",
     }
-    kinds = [str(argument.type) for argument in op._schema.arguments[:-1]]
 
     def parse(value: Value, kind: str) -> Any:
         if value.node().mustBeNone():
             return None
-        if kind == "List[Tensor]":
+        if kind == "Tensor[]":
             return list(value.node().inputs())
         return symbolic_helper._parse_arg(value, descriptors.get(kind, "v"))
 
     def symbolic(graph: Any, *args: Value) -> Any:
-        return translation(_TorchScriptBuilder(graph), *map(parse, args, kinds))
+        return translation(_TorchScriptBuilder(graph), *map(parse, args, types))
 
     return symbolic

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from fastheads.core.rois import FINEST_SCALE, LEVEL_EPSILON
+
 Value = Any
 INT64 = 7  # ONNX's code for the type
 
@@ -83,7 +85,9 @@ def _levels_by_size(node: Builder, rois: Value, level_count: int) -> Value:
     sides = node("Relu", node("Sub", _columns(node, rois, 3, 5), _columns(node, rois, 1, 3)))
     area = node("Mul", *(node("Gather", sides, node.ints(axis), axis=1) for axis in (0, 1)))
     size = node(
-        "Add", node("Div", node("Sqrt", area), node.number(56, rois)), node.number(1e-6, rois)
+        "Add",
+        node("Div", node("Sqrt", area), node.number(FINEST_SCALE, rois)),
+        node.number(LEVEL_EPSILON, rois),
     )
     levels = node("Mul", _images(node, rois), node.ints(0))
     for level in range(1, level_count):
@@ -196,6 +200,7 @@ def ccr(node: Builder, *operands_and_counts: Any) -> Value:
 
 TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "deform_conv2d": deform_conv2d,
+    "mmcv_deform_conv2d": deform_conv2d,
     "taconv2d": taconv2d,
     "roi_align": roi_align,
     "pyramid_roi_align": pyramid_roi_align,

@@ -1,119 +1,102 @@
-"""The Autograd kernels of an op and its backward op.
+"""Connects an op to its backward op, through torch's public `register_autograd`."""
 
-They do what `torch.library.register_autograd` would, without its pytrees and its second trip
-through the dispatcher, which together cost more than a small call's work.
-"""
-
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-Kernel = Callable[..., Any]
-CONSTANTS = ("boxes", "rois", "levels", "counts")  # arguments that never get a gradient
-
-_C: Any = torch._C
-# The dispatch keys of a call that no mode, subclass or transform has to see.
-_PLAIN_KEYS = {
-    _C.DispatchKeySet(device).add(autograd).raw_repr()
-    for device, autograd in (
-        (_C.DispatchKey.CPU, _C.DispatchKey.AutogradCPU),
-        (_C.DispatchKey.CUDA, _C.DispatchKey.AutogradCUDA),
-    )
-}
+from fastheads.families import Role
+from fastheads.ops.operator import Operator, spread
 
 
-class Slots:
-    """The places for tensors among an op's arguments, of which the first may be a list."""
+class Gradient(NamedTuple):
+    """How to allocate one."""
 
-    def __init__(self, op: Any) -> None:
-        arguments = op._schema.arguments
-        self.places = [i for i, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
-        self.names = [arguments[place].name for place in self.places]
-        self.has_list = isinstance(arguments[0].type, torch.ListType)
-        self._pick = operator.itemgetter(*self.places)
-
-    def read(self, args: Sequence[Any]) -> Sequence[Any]:
-        values = self._pick(args)
-        return (*values[0], *values[1:]) if self.has_list else values
-
-    def filled(self, args: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-        if self.has_list:
-            length = len(args[0])
-            values = list(values[:length]), *values[length:]
-        result = list(args)
-        for index, place in enumerate(self.places):
-            result[place] = values[index]
-        return result
-
-    def names_in(self, args: Sequence[Any]) -> list[str]:
-        return self.names[:1] * (len(args[0]) - 1) + self.names if self.has_list else self.names
+    shape: torch.Size
+    dtype: torch.dtype
+    memory_format: torch.memory_format
 
 
-def spread(grads: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
-    remaining = iter(grads)
-    return [next(remaining) if need else None for need in needed]
+class Tape:
+    """What a backward pass needs to know of a call, apart from the tensors that it reads."""
+
+    def __init__(self, operator: Operator, args: Sequence[Any], needs: Sequence[bool]) -> None:
+        operands, fields, family = operator.operands(args), operator.fields(args), operator.family
+        self.operator = operator
+        self.settings = operator.with_operands(args, [None] * len(operands))
+        self.needed = [
+            need and family.roles[field] is not Role.CONSTANT
+            for need, field in zip(needs, fields, strict=True)
+        ]
+        wanted = {field for field, need in zip(fields, self.needed, strict=True) if need}
+        unread = {
+            field for field, readers in family.read_only_for.items() if wanted.isdisjoint(readers)
+        }
+        # Those are not saved, so they can be freed, or changed in place.
+        self.unread = [index for index, field in enumerate(fields) if field in unread]
+        self.gradients = [
+            None
+            if operand is None
+            else Gradient(operand.shape, operand.dtype, operator.gradient_format(operand, field))
+            for operand, field in zip(operands, fields, strict=True)
+        ]
+
+    def save(self, ctx: Any, operands: Sequence[Tensor | None]) -> None:
+        ctx.tape, kept = self, list(operands)
+        for index in self.unread:
+            kept[index] = None
+        ctx.save_for_backward(*kept)
+
+    def allocate(self, index: int, device: torch.device) -> Tensor:
+        gradient = self.gradients[index]
+        assert gradient is not None
+        shape, dtype, memory_format = gradient
+        return torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format)
+
+    def backward(self, ctx: Any, grad_outputs: Sequence[Tensor]) -> list[Tensor | None]:
+        """A gradient or None for each operand."""
+        if not any(self.needed):
+            return [None] * len(self.needed)
+        operands = list(ctx.saved_tensors)
+        for index in self.unread:  # only its size and layout matter
+            operands[index] = self.allocate(index, grad_outputs[0].device)
+        args = self.operator.with_operands(self.settings, operands)
+        return spread(self.operator.backward_op(grad_outputs, self.needed, *args), self.needed)
 
 
-def forward_kernel(op: Any, kernel: Kernel, backward_op: Any, slots: Slots) -> Kernel:
-    def forward(ctx: Any, keys: Any, args: Sequence[Any], *operands: Tensor | None) -> Any:
-        ctx.save_for_backward(*operands)
-        ctx.args = slots.filled(args, [None] * len(operands))
-        return _run(op, kernel, keys, args)
+def refuse(operator: Operator, what: str) -> None:
+    name = operator.public_name
+    raise RuntimeError(f"fastheads.ops.{name} has no {what}; fastheads.reference.{name} has")
+
+
+def refuse_tangents(operator: Operator, tensors: Sequence[Tensor | None]) -> None:
+    """Left alone, torch would drop them, which reads as a derivative of zero."""
+    if any(isinstance(t, Tensor) and unpack_dual(t).tangent is not None for t in tensors):
+        refuse(operator, "forward-mode derivative")
+
+
+def register(library: torch.library.Library, operator: Operator) -> Callable[..., Any]:
+    """Returns what to call the op by."""
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        operands = operator.operands(inputs)
+        needs = [operand is not None and operand.requires_grad for operand in operands]
+        Tape(operator, inputs, needs).save(ctx, operands)
 
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Any, ...]:
-        needs = zip(ctx.needs_input_grad[2:], slots.names_in(ctx.args), strict=True)
-        needed = [need and name not in CONSTANTS for need, name in needs]
-        args = slots.filled(ctx.args, ctx.saved_tensors)
-        grads = backward_op(grad_outputs, needed, *args) if any(needed) else []
-        return None, None, *spread(grads, needed)
+        first, *rest = ctx.tape.settings
+        blank = [first] + [None] * len(rest)
+        return tuple(operator.with_operands(blank, ctx.tape.backward(ctx, grad_outputs)))
 
-    record = _function(op, forward, backward)
+    def call(*args: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            refuse_tangents(operator, operator.operands(args))
+        return operator.op(*args)
 
-    def differentiable(keys: Any, *args: Any) -> Any:
-        if torch.is_grad_enabled() and _C._any_requires_grad(*args):
-            return record(keys, args, *slots.read(args))
-        return _run(op, kernel, keys, args)
-
-    return differentiable
-
-
-def backward_kernel(op: Any, kernel: Kernel, name: str, slots: Slots) -> Kernel:
-    def forward(_: Any, keys: Any, args: Sequence[Any], *operands: Tensor) -> Any:
-        return tuple(_run(op, kernel, keys, args))
-
-    def backward(*_: Any) -> None:
-        raise RuntimeError(
-            f"fastheads.ops.{name} has no second derivative; fastheads.reference.{name} has"
-        )
-
-    record = _function(op, forward, backward)
-
-    def refusing(keys: Any, *args: Any) -> Any:
-        if torch.is_grad_enabled() and _C._any_requires_grad(*args):
-            return list(record(keys, args, *args[0], *slots.read(args[2:])))
-        return _run(op, kernel, keys, args)
-
-    return refusing
-
-
-def _function(op: Any, forward: Kernel, backward: Kernel) -> Kernel:
-    """The `apply` of an autograd function, whose name is what `grad_fn` and the profiler show."""
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(op.name().replace("::", "_"), (torch.autograd.Function,), methods)
-    plain_apply = super(torch.autograd.Function, function).apply
-
-    def apply(keys: Any, *args: Any) -> Any:
-        """`Function.apply` adds only what `torch.func` needs."""
-        return (plain_apply if keys.raw_repr() in _PLAIN_KEYS else function.apply)(keys, *args)
-
-    return apply
-
-
-def _run(op: Any, kernel: Kernel, keys: Any, args: Sequence[Any]) -> Any:
-    if keys.raw_repr() in _PLAIN_KEYS:
-        return kernel(*args)
-    with _C._AutoDispatchBelowAutograd():
-        return op.redispatch(keys & _C._after_autograd_keyset, *args)
+    torch.library.register_autograd(operator.op, backward, setup_context=setup_context, lib=library)
+    torch.library.register_autograd(
+        operator.backward_op, lambda *_: refuse(operator, "second derivative"), lib=library
+    )
+    return call

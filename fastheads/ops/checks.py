@@ -5,21 +5,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastheads.arguments import HALF_DTYPES
+from fastheads.core.precision import HALF_DTYPES
 
 FLOATS = (torch.float32, torch.float64, *HALF_DTYPES)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 MAX_SIDE = 1 << 28  # positions along a side are 32-bit in the kernels
 
 
-def parameter_dtypes(lead: Tensor) -> tuple[torch.dtype, ...]:
+def parameter_dtypes(features: Tensor) -> tuple[torch.dtype, ...]:
     """Weights match the features, or stay in float32 beside half ones."""
-    return (lead.dtype, torch.float32) if lead.dtype in HALF_DTYPES else (lead.dtype,)
+    return (features.dtype, torch.float32) if features.dtype in HALF_DTYPES else (features.dtype,)
 
 
-def modulation_dtypes(lead: Tensor) -> tuple[torch.dtype, ...]:
+def modulation_dtypes(features: Tensor) -> tuple[torch.dtype, ...]:
     """Offsets, masks and gates may have any floating dtype that need not be narrowed."""
-    return FLOATS if lead.dtype == torch.float64 else (torch.float32, *HALF_DTYPES)
+    return FLOATS if features.dtype == torch.float64 else (torch.float32, *HALF_DTYPES)
 
 
 def check_tensor(

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from fastheads.arguments import IntPair, follow_autocast, memory_format_of, pair
 from fastheads.backends import choice
-from fastheads.calls import DeformCall
+from fastheads.core.layout import memory_format_of
+from fastheads.core.precision import follow_autocast
+from fastheads.core.sizes import IntPair, convolved_size, pair
+from fastheads.families.deform import FAMILY, DeformCall
 from fastheads.ops import checks
 from fastheads.ops.checks import check_pair, check_tensor
 from fastheads.ops.library import define
@@ -81,11 +83,7 @@ def _allocate(call: DeformCall) -> list[Tensor]:
             f"weight.shape[0] is {out_channels}, which does not divide into "
             f"{channels // group_channels} groups"
         )
-    out_size = [
-        (size[i] + 2 * call.padding[i] - call.dilation[i] * (kernel[i] - 1) - 1) // call.stride[i]
-        + 1
-        for i in (0, 1)
-    ]
+    out_size = list(map(convolved_size, size, kernel, call.stride, call.padding, call.dilation))
     if out_size[0] < 1 or out_size[1] < 1:
         raise RuntimeError(f"input of size {size} is too small for the kernel of weight, {kernel}")
     _check_tasks(call, kernel[0] * kernel[1], out_size)
@@ -121,12 +119,22 @@ def _check_tasks(call: DeformCall, taps: int, out_size: list[int]) -> None:
 _SHARED = "Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation"
 _deform_conv2d = define(
     "deform_conv2d",
+    FAMILY,
     f"Tensor input, Tensor offset, Tensor? mask, {_SHARED}",
     lambda input, offset, mask, *shared: DeformCall(input, [offset], [mask], *shared),
     _allocate,
 )
+define(
+    "mmcv_deform_conv2d",
+    FAMILY,
+    f"Tensor input, Tensor offset, Tensor? mask, {_SHARED}",
+    lambda input, offset, mask, *shared: DeformCall._make((input, [offset], [mask], *shared, True)),
+    _allocate,
+    public_name="deform_conv2d",
+)
 _taconv2d = define(
     "taconv2d",
+    FAMILY,
     "Tensor input, Tensor offset_cls, Tensor? mask_cls, Tensor offset_reg, Tensor? mask_reg, "
     + _SHARED,
     lambda input, offset_cls, mask_cls, offset_reg, mask_reg, *shared: DeformCall(

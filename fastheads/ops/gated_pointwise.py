@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastheads.arguments import follow_autocast
 from fastheads.backends import choice
-from fastheads.calls import GatedPointwiseCall
+from fastheads.core.precision import follow_autocast
+from fastheads.families.gated_pointwise import FAMILY, GatedPointwiseCall
 from fastheads.ops import checks
 from fastheads.ops.checks import check_range, check_tensor
 from fastheads.ops.library import define
@@ -79,9 +79,12 @@ def _check_counts(call: GatedPointwiseCall) -> None:
 
 
 _OPERANDS = "Tensor x, Tensor w1, Tensor? b1, Tensor? eca, Tensor w2, Tensor? b2"
-_afe = define("afe", _OPERANDS, lambda *args: GatedPointwiseCall._make((*args, 1, None)), _allocate)
+_afe = define(
+    "afe", FAMILY, _OPERANDS, lambda *args: GatedPointwiseCall._make((*args, 1, None)), _allocate
+)
 _ccr = define(
     "ccr",
+    FAMILY,
     f"{_OPERANDS}, Tensor? counts",
     lambda *args: GatedPointwiseCall._make((*args[:-1], 0, args[-1])),
     _allocate,

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastheads.arguments import IntPair, follow_autocast, pair, rois_of, scales_of
 from fastheads.backends import choice
-from fastheads.calls import RoiCall
+from fastheads.core.precision import follow_autocast
+from fastheads.core.rois import rois_of, scales_of
+from fastheads.core.sizes import IntPair, convolved_size, pair
+from fastheads.families.roi import FAMILY, RoiCall
 from fastheads.ops import checks
 from fastheads.ops.checks import check_pair, check_range, check_tensor
 from fastheads.ops.library import define
@@ -131,29 +133,30 @@ def _allocate(call: RoiCall) -> list[Tensor]:
         raise RuntimeError(
             f"strides has {len(call.scales)} entries, but features has {len(call.features)}"
         )
-    lead = call.lead
-    _check_maps("features[0]", lead, call.scales[0], "BCHW", checks.FLOATS)
-    (batch, channels, _, _), device = lead.shape, lead.device
+    first = call.primary
+    _check_maps("features[0]", first, call.scales[0], "BCHW", checks.FLOATS)
+    (batch, channels, _, _), device = first.shape, first.device
     for level in range(1, len(call.features)):
-        like_lead = (batch, channels, "H", "W"), (lead.dtype,), device
-        _check_maps(f"features[{level}]", call.features[level], call.scales[level], *like_lead)
+        like_first = (batch, channels, "H", "W"), (first.dtype,), device
+        _check_maps(f"features[{level}]", call.features[level], call.scales[level], *like_first)
     _check_pooling(call, "rois", device)
     count = call.rois.shape[0]
     check_tensor("levels", call.levels, (count,), checks.INTEGERS, device)
-    check_tensor("gate", call.gate, (batch, channels), checks.modulation_dtypes(lead), device)
+    check_tensor("gate", call.gate, (batch, channels), checks.modulation_dtypes(first), device)
     if call.weight is None:
-        return [lead.new_empty(count, channels, *call.output_size)]
+        return [first.new_empty(count, channels, *call.output_size)]
 
-    dtypes = checks.parameter_dtypes(lead)
+    dtypes = checks.parameter_dtypes(first)
     check_tensor("weight", call.weight, ("C_out", channels, "k"), dtypes, device)
     out_channels, _, kernel = call.weight.shape
     check_tensor("bias", call.bias, (out_channels,), dtypes, device)
     check_range("the number of channels in features", channels, 1)
     check_range("stride", call.stride, 1)
     check_range("padding", call.padding, 0, MAX_OUTPUT_SIZE)
-    padded_bins = call.output_size[0] * call.output_size[1] + 2 * call.padding
-    check_range("the kernel size of weight", kernel, 1, padded_bins)
-    return [lead.new_empty(count, out_channels, (padded_bins - kernel) // call.stride + 1)]
+    bins = call.output_size[0] * call.output_size[1]
+    check_range("the kernel size of weight", kernel, 1, bins + 2 * call.padding)
+    length = convolved_size(bins, kernel, call.stride, call.padding)
+    return [first.new_empty(count, out_channels, length)]
 
 
 _POOLING = "int[] output_size, int sampling_ratio, bool aligned"
@@ -162,13 +165,15 @@ _PYRAMID = (
 )
 _roi_align = define(
     "roi_align",
+    FAMILY,
     f"Tensor input, Tensor boxes, float spatial_scale, {_POOLING}",
     lambda input, boxes, scale, *pooling: RoiCall([input], boxes, [scale], *pooling),
     _allocate_for_one_map,
 )
-_pyramid_roi_align = define("pyramid_roi_align", _PYRAMID, RoiCall, _allocate)
+_pyramid_roi_align = define("pyramid_roi_align", FAMILY, _PYRAMID, RoiCall, _allocate)
 _roi_align_sr = define(
     "roi_align_sr",
+    FAMILY,
     f"{_PYRAMID}, Tensor weight, Tensor? bias, int stride, int padding",
     RoiCall,
     _allocate,

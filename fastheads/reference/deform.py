@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastheads.arguments import IntPair, compute_dtype, follow_autocast, memory_format_of, pair
+from fastheads.core.layout import memory_format_of
+from fastheads.core.precision import compute_dtype, follow_autocast
+from fastheads.core.sizes import IntPair, pair
+from fastheads.families.deform import DeformCall
 from fastheads.reference.precision import nan_where, without_autocast
 
 FAR = 2.0**30  # an offset beyond every map
@@ -20,7 +23,20 @@ def deform_conv2d(
     mask: Tensor | None = None,
 ) -> Tensor:
     """`out[p] = bias + sum over taps k of mask[k, p] * W_k . input[p + tap_k + offset[k, p]]`."""
-    input = follow_autocast(input)
+    geometry = pair(stride, "stride"), pair(padding, "padding"), pair(dilation, "dilation")
+    return evaluate(DeformCall(follow_autocast(input), [offset], [mask], weight, bias, *geometry))[
+        0
+    ]
+
+
+def evaluate(call: DeformCall) -> list[Tensor]:
+    return [
+        _convolve(call, offset, mask) for offset, mask in zip(call.offsets, call.masks, strict=True)
+    ]
+
+
+def _convolve(call: DeformCall, offset: Tensor, mask: Tensor | None) -> Tensor:
+    input, weight, bias = call.input, call.weight, call.bias
     dtype = compute_dtype(input.dtype)
     channels = input.shape[1]
     out_channels, group_channels, *kernel = weight.shape
@@ -35,20 +51,16 @@ def deform_conv2d(
         torch.arange(taps, device=input.device)[:, None] * spread
         + (torch.arange(outputs, device=input.device) * step - pad)
         for taps, outputs, step, pad, spread in zip(
-            kernel,
-            out_size,
-            pair(stride, "stride"),
-            pair(padding, "padding"),
-            pair(dilation, "dilation"),
-            strict=True,
+            kernel, out_size, call.stride, call.padding, call.dilation, strict=True
         )
     )
-    samples = _bilinear(
-        input.to(dtype).unflatten(1, (offset_groups, channels // offset_groups)),
-        rows[:, None, :, None],
-        columns[None, :, None, :],
-        *offset.nan_to_num(FAR).clamp(-FAR, FAR).unbind(4),
-    )
+    rows, columns = rows[:, None, :, None], columns[None, :, None, :]
+    dy, dx = offset.nan_to_num(FAR).clamp(-FAR, FAR).unbind(4)
+    if call.flat_at_minus_one:
+        dy = torch.where(rows + dy == -1, dy.detach(), dy)
+        dx = torch.where(columns + dx == -1, dx.detach(), dx)
+    maps = input.to(dtype).unflatten(1, (offset_groups, channels // offset_groups))
+    samples = _bilinear(maps, rows, columns, dy, dx)
     if mask is not None:
         samples = samples * mask.to(dtype).unflatten(1, (offset_groups, 1, *kernel))
 

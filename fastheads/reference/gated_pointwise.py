@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastheads.arguments import compute_dtype, follow_autocast
+from fastheads.core.precision import compute_dtype, follow_autocast
+from fastheads.families.gated_pointwise import GatedPointwiseCall
 
 
 def afe(
@@ -42,3 +43,8 @@ def ccr(
     sizes = counts.tolist() if isinstance(counts, Tensor) else counts
     images = x.split(list(sizes)) if sizes else [x]
     return torch.cat([afe(rows.T, w1, b1, eca, w2, b2).T for rows in images]).contiguous()
+
+
+def evaluate(call: GatedPointwiseCall) -> list[Tensor]:
+    operands = call.x, call.w1, call.b1, call.eca, call.w2, call.b2
+    return [afe(*operands) if call.pool_dim == 1 else ccr(*operands, counts=call.counts)]

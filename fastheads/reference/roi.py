@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastheads.arguments import IntPair, compute_dtype, follow_autocast, pair, rois_of, scales_of
-from fastheads.calls import RoiCall
+from fastheads.core.precision import compute_dtype, follow_autocast
+from fastheads.core.rois import levels_by_size, rois_of, scales_of
+from fastheads.core.sizes import IntPair, pair
+from fastheads.families.roi import RoiCall
 from fastheads.reference.precision import nan_where, without_autocast
 
 ROIS_AT_ONCE = 32  # bounds the [R, C, h, W] intermediate
@@ -22,7 +24,7 @@ def roi_align(
 ) -> Tensor:
     """The mean of a grid of bilinear samples in each bin of each box."""
     size = pair(output_size, "output_size")
-    return evaluate(
+    return _pool_and_reduce(
         RoiCall([input], rois_of(boxes), [spatial_scale], size, sampling_ratio, aligned)
     )
 
@@ -40,7 +42,7 @@ def pyramid_roi_align(
 ) -> Tensor:
     """`roi_align` of each RoI on its level, times its image's row of `gate`."""
     size = pair(output_size, "output_size")
-    return evaluate(
+    return _pool_and_reduce(
         RoiCall(
             list(features), rois, scales_of(strides), size, sampling_ratio, aligned, levels, gate
         )
@@ -67,17 +69,16 @@ def roi_align_sr(
     pooling = RoiCall(
         list(features), rois, scales_of(strides), size, sampling_ratio, aligned, levels, gate
     )
-    return evaluate(pooling._replace(weight=weight, bias=bias, stride=stride, padding=padding))
+    return _pool_and_reduce(
+        pooling._replace(weight=weight, bias=bias, stride=stride, padding=padding)
+    )
 
 
-def levels_by_size(rois: Tensor, level_count: int) -> Tensor:
-    """mmdetection's rule, `floor(log2(sqrt(area) / 56 + 1e-6))`, clamped to the pyramid."""
-    width, height = (rois[:, 3:] - rois[:, 1:3]).clamp(min=0).unbind(1)
-    size = (width * height).sqrt() / 56 + 1e-6
-    return (size[:, None] >= 2 ** torch.arange(1, level_count, device=rois.device)).sum(1)
+def evaluate(call: RoiCall) -> list[Tensor]:
+    return [_pool_and_reduce(call)]
 
 
-def evaluate(call: RoiCall) -> Tensor:
+def _pool_and_reduce(call: RoiCall) -> Tensor:
     features = [follow_autocast(maps) for maps in call.features]
     dtype = compute_dtype(features[0].dtype)
     rois = call.rois.detach().to(torch.promote_types(call.rois.dtype, dtype))
@@ -113,11 +114,12 @@ def _valid_rois(rois: Tensor, levels: Tensor, batch: int, level_count: int) -> T
     finite = rois.isfinite().all(1)
     bad_image = finite & ((rois[:, 0] < 0) | (rois[:, 0] >= batch))
     bad_level = finite & ((levels < 0) | (levels >= level_count))
-    if rois.device.type == "cpu":
-        for index in bad_image.nonzero()[:1, 0].tolist():
-            raise RuntimeError(f"rois[{index}] has an image index outside the batch of {batch}")
-        for index in bad_level.nonzero()[:1, 0].tolist():
-            raise RuntimeError(f"levels[{index}] is outside the pyramid of {level_count} levels")
+    if rois.is_cpu and bad_image.any():
+        index = bad_image.nonzero()[0, 0]
+        raise RuntimeError(f"rois[{index}] has an image index outside the batch of {batch}")
+    if rois.is_cpu and bad_level.any():
+        index = bad_level.nonzero()[0, 0]
+        raise RuntimeError(f"levels[{index}] is outside the pyramid of {level_count} levels")
     return finite & ~bad_image & ~bad_level
 
 

@@ -1,7 +1,11 @@
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <memory>
+#include <numeric>
+#include <random>
 #include <vector>
 
 #include "cuda_runtime.h"
@@ -13,7 +17,8 @@
 #define __sanitizer_finish_switch_fiber(...)
 #endif
 
-dim3 threadIdx, blockIdx, blockDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+uint4* dynamic_shared;
 
 namespace emulator {
 namespace {
@@ -30,13 +35,15 @@ struct Fiber {
   ucontext_t context;
   std::vector<char> stack;
   State state;
-  double offered, received;
-  int lane_mask;
+  double offered;
 };
 
 Fiber fibers[kMostThreads];
 Fiber* current;
 Place scheduler;
+double offers[kWarp];  // of the warp that is running, at its last exchange
+std::mt19937 generator;
+std::vector<int> thread_order;
 const std::function<void()>* body;
 [[maybe_unused]] const void* scheduler_stack;
 [[maybe_unused]] std::size_t scheduler_stack_bytes;
@@ -85,7 +92,7 @@ void resume(int thread) {
     current->context.uc_stack.ss_size = kStackBytes;
     makecontext(&current->context, fiber_main, 0);
   }
-  threadIdx = dim3(thread % blockDim.x, thread / blockDim.x, 0);
+  threadIdx = dim3(thread, 0, 0);
   [[maybe_unused]] void* fake_stack = nullptr;
   __sanitizer_start_switch_fiber(&fake_stack, current->stack.data(), kStackBytes);
   switch_context(scheduler, current->place, is_new ? &current->context : nullptr);
@@ -93,31 +100,42 @@ void resume(int thread) {
 }
 
 // Runs a warp until each lane is at a barrier or done.
-void run_warp(int first, int last) {
+void run_warp(int first) {
   for (;;) {
-    int shuffling = 0;
-    for (int thread = first; thread < last; ++thread) {
-      if (fibers[thread].state == State::kRunnable) resume(thread);
-      shuffling += fibers[thread].state == State::kAtShuffle;
+    int exchanging = 0;
+    for (int i = first; i < first + kWarp; ++i) {
+      if (fibers[thread_order[i]].state == State::kRunnable) resume(thread_order[i]);
+      exchanging += fibers[thread_order[i]].state == State::kAtShuffle;
     }
-    if (shuffling == 0) return;
-    if (shuffling != kWarp) fail("only part of a warp reached a shuffle");
-    for (int thread = first; thread < last; ++thread) {
-      fibers[thread].received = fibers[thread ^ fibers[thread].lane_mask].offered;
-      fibers[thread].state = State::kRunnable;
+    if (exchanging == 0) return;
+    if (exchanging != kWarp) fail("only part of a warp reached a shuffle");
+    for (int i = first; i < first + kWarp; ++i) {
+      offers[thread_order[i] % kWarp] = fibers[thread_order[i]].offered;
+      fibers[thread_order[i]].state = State::kRunnable;
     }
   }
 }
 
-// Odd blocks run their warps backwards, so that a missing barrier shows whichever way it is needed.
+// Without a seed, odd blocks run their warps backwards, so that a missing barrier shows whichever
+// way it is needed. With one, the warps and their lanes run in any order.
+void order_threads(int threads) {
+  std::vector<int> warps(threads / kWarp);
+  std::iota(warps.begin(), warps.end(), 0);
+  if (blockIdx.x % 2) std::reverse(warps.begin(), warps.end());
+  if (controls.seed) std::shuffle(warps.begin(), warps.end(), generator);
+  thread_order.resize(threads);
+  for (int i = 0; i < threads / kWarp; ++i) {
+    const auto lanes = thread_order.begin() + i * kWarp;
+    std::iota(lanes, lanes + kWarp, warps[i] * kWarp);
+    if (controls.seed) std::shuffle(lanes, lanes + kWarp, generator);
+  }
+}
+
 void run_block(int threads) {
-  const int warps = (threads + kWarp - 1) / kWarp;
+  order_threads(threads);
   for (;;) {
     for (int thread = 0; thread < threads; ++thread) fibers[thread].state = State::kRunnable;
-    for (int i = 0; i < warps; ++i) {
-      const int first = (blockIdx.x % 2 ? warps - 1 - i : i) * kWarp;
-      run_warp(first, std::min(first + kWarp, threads));
-    }
+    for (int first = 0; first < threads; first += kWarp) run_warp(first);
     int done = 0;
     for (int thread = 0; thread < threads; ++thread) done += fibers[thread].state == State::kDone;
     if (done == threads) return;
@@ -127,19 +145,33 @@ void run_block(int threads) {
 
 }  // namespace
 
-void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel) {
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
+  ++controls.launches;
+  if (controls.skips_kernels) return;
   body = &kernel;
-  blockDim = block;
-  for (blockIdx = dim3(0, 0, 0); blockIdx.x < grid.x; ++blockIdx.x) run_block(block.x * block.y);
+  blockDim = config.blockDim, gridDim = config.gridDim;
+  generator.seed(controls.seed + controls.launches);
+  std::vector<unsigned> blocks(gridDim.x);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  if (controls.seed) std::shuffle(blocks.begin(), blocks.end(), generator);
+  // Of the exact size, for ASan, and filled with NaN and -1 before each block.
+  const std::unique_ptr<char[]> shared(new char[config.dynamicSmemBytes]);
+  dynamic_shared = reinterpret_cast<uint4*>(shared.get());
+  for (const unsigned block : blocks) {
+    std::memset(shared.get(), 0xff, config.dynamicSmemBytes);
+    blockIdx = dim3(block, 0, 0);
+    run_block(blockDim.x);
+  }
 }
 
-double exchange(double value, int lane_mask) {
+const double* exchange(double value) {
   current->offered = value;
-  current->lane_mask = lane_mask;
   suspend(State::kAtShuffle);
-  return current->received;
+  return offers;
 }
 
 }  // namespace emulator
+
+emulator::Controls controls;
 
 void __syncthreads() { emulator::suspend(emulator::State::kAtBarrier); }

@@ -1,27 +1,32 @@
-"""The CUDA back end: kernels that sample and scatter, with the products left to torch."""
+"""The CUDA back end. A pass is one native call, which launches the kernels and asks torch for its
+workspace and its products."""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from fastheads.backends import gpu
-from fastheads.backends.cuda import deform, module, roi
-from fastheads.calls import Call
+from fastheads.backends.cuda import module, products
+from fastheads.core import torch_private
+from fastheads.families import Call
 
-_FAMILIES = {"deform": deform, "roi": roi}
+SCRATCH_BYTES = 256 << 20  # more work is cut into pieces, each with launches of its own
 
 
-def why_not(call: Call) -> str | None:
-    if call.family not in _FAMILIES:
-        return "the GPU kernels of afe and ccr are in the triton back end"
-    return gpu.why_not(call) or module.why_not(call.lead.device)
+def why_not(device: torch.device) -> str | None:
+    return gpu.why_not(device) or module.why_not(device)
 
 
 def forward(call: Call, outputs: Sequence[Tensor]) -> None:
-    with gpu.launching(call.lead.device) as stream:
-        _FAMILIES[call.family].forward(call, outputs, stream)
+    _run(call.family.name + "_forward", outputs[0].get_device(), call.prepared("cuda"), outputs)
 
 
 def backward(call: Call, grad_outputs: Sequence[Tensor], grads: Call) -> None:
-    with gpu.launching(call.lead.device) as stream:
-        _FAMILIES[call.family].backward(call, grad_outputs, grads, stream)
+    index = grad_outputs[0].get_device()
+    _run(call.family.name + "_backward", index, call.prepared("cuda"), grad_outputs, grads)
+
+
+def _run(name: str, index: int, *operands: object) -> None:
+    where = products, index, torch_private.current_stream(index), SCRATCH_BYTES
+    gpu.run_on(index, getattr(module.load().module, name), *operands, *where)

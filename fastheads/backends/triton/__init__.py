@@ -2,14 +2,18 @@
 
 import functools
 import importlib
+import os
+import shutil
+import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from fastheads.backends import gpu, native
-from fastheads.calls import Call
+from fastheads.families import Call
 
 
 def load() -> native.Loaded:
@@ -17,26 +21,30 @@ def load() -> native.Loaded:
 
 
 @functools.cache
-def _family(name: str) -> ModuleType:
+def part(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def why_not(call: Call) -> str | None:
-    if reason := gpu.why_not(call) or load().error:
-        return reason
-    if call.family != "gated_pointwise":
-        if call.lead.dtype == torch.float64:
-            return "its matrix kernels have no float64"
-        if gpu.describe(call.lead.device).capability < (8, 0):
-            return "its matrix kernels need a GPU of compute capability 8.0 or later"
-    return _family(call.family).why_not(call)
+@functools.cache
+def why_not_compile() -> str | None:
+    """Triton builds its launchers as C extensions, when they are first used."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler, and there is no {' or '.join(compilers)} on PATH"
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+        return "Triton needs Python's headers, and Python.h is not installed"
+    return None
+
+
+def why_not(device: torch.device) -> str | None:
+    return gpu.why_not(device) or load().error or why_not_compile()
 
 
 def forward(call: Call, outputs: Sequence[Tensor]) -> None:
-    with gpu.launching(call.lead.device) as stream:
-        _family(call.family).forward(call, outputs, stream)
+    launcher = part(call.family.name).forward
+    gpu.run_on(outputs[0].get_device(), launcher, call.prepared("triton"), outputs)
 
 
 def backward(call: Call, grad_outputs: Sequence[Tensor], grads: Call) -> None:
-    with gpu.launching(call.lead.device) as stream:
-        _family(call.family).backward(call, grad_outputs, grads, stream)
+    launcher = part(call.family.name).backward
+    gpu.run_on(grad_outputs[0].get_device(), launcher, call.prepared("triton"), grad_outputs, grads)

@@ -1,7 +1,10 @@
-"""AFE and CCR. A program takes POOLS pools through all their steps, in tiles of `[STEPS, POOLS]`.
+"""AFE and CCR: y = x + b2 + sum_j w2_j * g_j * h_j, for h_j = relu(w1_j * x + b1_j) and
+g = sigmoid(conv1d(mean(h), eca)).
 
-Per-unit values are `[UNITS, POOLS]` tiles. `x` is contiguous, and `L` is a `Layer` (see
-gated_pointwise.py).
+A "pool" is what one mean covers: a row for AFE, and one image's part of a column for CCR. Its
+elements are its "steps". A program takes POOLS pools through all their steps twice, in tiles of
+`[STEPS, POOLS]`: for the means, and then for the results. Per-unit values are `[UNITS, POOLS]` tiles.
+`x` is contiguous, and `L` is a `Layer` (see gated_pointwise.py).
 """
 
 import triton
@@ -11,13 +14,15 @@ VARYING = ["counts", "images", "rows", "programs"]
 
 
 @triton.jit
-def _steps(counts: tl.tensor, images: tl.tensor, rows: tl.tensor, L: tl.constexpr) -> tl.tuple:
+def _steps(
+    counts: tl.tensor, images: tl.tensor, rows: tl.tensor, L: tl.constexpr, POOLS: tl.constexpr
+) -> tl.tuple:
     """This program's range of steps, and 0 or, if the counts are wrong, NaN."""
     begin = tl.zeros((), tl.int64)
     end = begin + (L.width if L.pool_dim == 1 else rows)
     poison = 0.0
     if counts is not None:
-        image, total, wrong = tl.program_id(1), begin, begin
+        image, total, wrong = tl.program_id(0) // tl.cdiv(L.width, POOLS), begin, begin
         for start in range(0, images, 128):
             index = start + tl.arange(0, 128)
             sizes = tl.load(counts + index, index < images, 0).to(tl.int64)
@@ -43,10 +48,11 @@ def _tile(
 ) -> tl.tuple:
     """The element offsets of the tile from step `start`, and which exist."""
     steps = start + tl.arange(0, STEPS)[:, None]
-    pools = tl.program_id(0).to(tl.int64) * POOLS + tl.arange(0, POOLS)[None, :]
     if L.pool_dim == 1:
+        pools = tl.program_id(0).to(tl.int64) * POOLS + tl.arange(0, POOLS)[None, :]
         return pools * L.width + steps, (steps < L.width) & (pools < rows)
     else:
+        pools = tl.program_id(0) % tl.cdiv(L.width, POOLS) * POOLS + tl.arange(0, POOLS)[None, :]
         return steps * L.width + pools, (steps < end) & (pools < L.width)
 
 
@@ -96,6 +102,57 @@ def _gates(means: tl.tensor, eca: tl.tensor, w2: tl.tensor, L: tl.constexpr) -> 
     return gates, gates * tl.load(w2 + units, units < L.units, 0.0).to(means.dtype)
 
 
+@triton.jit
+def _unrolled_row(
+    x: tl.tensor,
+    w1: tl.tensor,
+    b1: tl.tensor,
+    eca: tl.tensor,
+    w2: tl.tensor,
+    b2: tl.tensor,
+    output: tl.tensor,
+    L: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> tl.tensor:
+    """AFE on one row of half values, with relu(z) = (z + |z|) / 2, which saves an instruction a unit.
+
+    Those halves cancel where a unit is off. So this writes the row, and returns true, only if what
+    float32 loses that way is below half precision. It never is with an infinity or a NaN.
+    """
+    steps = tl.arange(0, STEPS)
+    elements, exists = tl.program_id(0).to(tl.int64) * L.width + steps, steps < L.width
+    values = tl.load(x + elements, exists, 0.0).to(tl.float32)
+    mean, largest, cancelled = tl.sum(values) / L.width, 0.0, 0.0
+    means: tl.tuple = ()
+    for unit in tl.static_range(L.units):
+        w, b = _scalar(w1, unit, values), _scalar(b1, unit, values)
+        size = tl.sum(tl.where(exists, tl.abs(w * values + b), 0.0)) / L.width
+        means = means + (0.5 * (w * mean + b + size),)  # noqa: RUF005 (Triton has no `*`)
+        largest = tl.maximum(largest, size)
+        cancelled += tl.abs(_scalar(w2, unit, values)) * size
+    total, slope, shift, eca_size = tl.zeros_like(values), 1.0, _scalar(b2, 0, values), 0.0
+    for tap in tl.static_range(L.taps):
+        eca_size += tl.abs(_scalar(eca, tap, values))
+    for unit in tl.static_range(L.units):
+        gain = 0.5 * _scalar(w2, unit, values)
+        if eca is not None:
+            logit = 0.0
+            for tap in tl.static_range(L.taps):
+                if unit + tap >= L.taps // 2 and unit + tap < L.units + L.taps // 2:
+                    logit += _scalar(eca, tap, values) * means[unit + tap - L.taps // 2]
+            gain *= tl.sigmoid(logit)
+        # Scaling by the gain first also stops the compiler from keeping the first pass's values.
+        w, b = gain * _scalar(w1, unit, values), gain * _scalar(b1, unit, values)
+        total += tl.where(gain < 0, -1.0, 1.0) * tl.abs(w * values + b)
+        slope, shift = slope + w, shift + b
+    total += slope * values + shift
+    result = tl.sum(tl.where(exists, tl.abs(total), 0.0)) / L.width
+    is_exact = (cancelled < 512 * result) & (largest * eca_size < 512) & (result < float("inf"))
+    if is_exact:
+        tl.store(output + elements, total, exists)
+    return is_exact
+
+
 @triton.jit(do_not_specialize=VARYING)
 def gated_pointwise_forward(
     x: tl.tensor,
@@ -114,7 +171,10 @@ def gated_pointwise_forward(
     STEPS: tl.constexpr,
     POOLS: tl.constexpr,
 ) -> None:
-    begin, end, poison = _steps(counts, images, rows, L)
+    if L.unrolled:  # noqa: SIM102 (the first test is made when compiling)
+        if _unrolled_row(x, w1, b1, eca, w2, b2, output, L, STEPS):
+            return
+    begin, end, poison = _steps(counts, images, rows, L, POOLS)
     means = tl.zeros((UNITS, POOLS), DTYPE)
     if eca is not None:
         for start in range(begin, end, STEPS):
@@ -153,10 +213,9 @@ def gated_pointwise_backward(
     POOLS: tl.constexpr,
 ) -> None:
     """A program's row of `partials` holds its part of the gradients of w1, b1, w2, eca and b2."""
-    begin, end, poison = _steps(counts, images, rows, L)
+    begin, end, poison = _steps(counts, images, rows, L, POOLS)
     share = 1 / tl.maximum(end - begin, 1).to(DTYPE)
-    program = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    partial = partials + program * (3 * L.units + L.taps + 1)
+    partial = partials + tl.program_id(0).to(tl.int64) * (3 * L.units + L.taps + 1)
     units = tl.arange(0, UNITS)
 
     means = tl.zeros((UNITS, POOLS), DTYPE)

@@ -1,12 +1,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from fastheads.arguments import rescale_rois
 from fastheads.compat import shared
 from fastheads.compat.mmcv import RoIAlign
+from fastheads.core.rois import FINEST_SCALE, levels_by_size, rescale_rois
 
 
 class SingleRoIExtractor(nn.Module):
@@ -17,7 +16,7 @@ class SingleRoIExtractor(nn.Module):
         roi_layer: Mapping[str, Any],
         out_channels: int,
         featmap_strides: Sequence[int],
-        finest_scale: float = 56,
+        finest_scale: float = FINEST_SCALE,
         init_cfg: Any = None,
     ) -> None:
         super().__init__()
@@ -39,8 +38,7 @@ class SingleRoIExtractor(nn.Module):
         """There are none."""
 
     def map_roi_levels(self, rois: Tensor, num_levels: int) -> Tensor:
-        sizes = ((rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])).sqrt()
-        return torch.log2(sizes / self.finest_scale + 1e-6).floor().clamp(0, num_levels - 1).long()
+        return levels_by_size(rois, num_levels, self.finest_scale)
 
     def roi_rescale(self, rois: Tensor, scale_factor: float) -> Tensor:
         return rescale_rois(rois, scale_factor)

@@ -1,46 +1,21 @@
-"""Argument conventions that the fused ops and their reference twins share."""
+"""RoIs as `[R, 5]` rows of image index and box, and their levels in a pyramid."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-IntPair = int | Sequence[int]
+from fastheads.core.precision import HALF_DTYPES
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-
-
-def pair(value: IntPair, name: str) -> list[int]:
-    values: list[Any] = list(value) if isinstance(value, (tuple, list)) else [value, value]
-    if len(values) != 2:
-        raise RuntimeError(f"{name} must be an int or a pair of ints, got {value}")
-    return values
+# mmdetection's level rule is floor(log2(sqrt(area) / FINEST_SCALE + LEVEL_EPSILON)).
+FINEST_SCALE, LEVEL_EPSILON = 56, 1e-6
 
 
-def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of coordinates and sums for features of `dtype`."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def memory_format_of(maps: Tensor) -> torch.memory_format:
-    """Whether `[N, C, H, W]` maps, dense or sliced, have their channels innermost."""
-    channels_last = maps.shape[1] > 1 and 0 < maps.stride(1) < maps.stride(3)
-    return torch.channels_last if channels_last else torch.contiguous_format
-
-
-def follow_autocast(tensor: Tensor) -> Tensor:
-    """Casts features as autocast would. Weights are left for the kernels to round, or not."""
-    if (
-        torch._C._is_any_autocast_enabled()
-        and isinstance(tensor, Tensor)
-        and tensor.dtype in (torch.float32, *HALF_DTYPES)
-    ):
-        device = tensor.device.type
-        # Not torch.amp.is_autocast_available, which torch 2.11 cannot compile.
-        if device != "meta" and torch.is_autocast_enabled(device):
-            return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+def levels_by_size(rois: Tensor, level_count: int, finest_scale: float = FINEST_SCALE) -> Tensor:
+    """Each RoI's level by mmdetection's rule, clamped to the pyramid."""
+    width, height = (rois[:, 3:] - rois[:, 1:3]).clamp(min=0).unbind(1)
+    size = (width * height).sqrt() / finest_scale + LEVEL_EPSILON
+    return (size[:, None] >= 2 ** torch.arange(1, level_count, device=rois.device)).sum(1)
 
 
 def scales_of(strides: Sequence[float]) -> list[float]:

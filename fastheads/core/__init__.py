@@ -1,0 +1,1 @@
+"""Conventions for sizes, dtypes, layouts and boxes, which every layer shares."""
