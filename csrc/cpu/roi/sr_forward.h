@@ -1,7 +1,7 @@
 // RoIAlign, the gate and SR's convolution.
 #pragma once
 
-#include "cpu/roi_sr_weight.h"
+#include "cpu/roi/sr_weight.h"
 
 namespace fastheads::cpu::FH_ISA {
 

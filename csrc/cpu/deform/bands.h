@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "cpu/deform_sampling.h"
+#include "cpu/deform/sampling.h"
 
 namespace fastheads::cpu::FH_ISA {
 

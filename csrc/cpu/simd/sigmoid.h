@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cpu/elements.h"
+#include "cpu/simd/elements.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cpu/roi_pyramid.h"
+#include "cpu/roi/pyramid.h"
 
 namespace fastheads::cpu::FH_ISA {
 

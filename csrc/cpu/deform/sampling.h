@@ -4,9 +4,9 @@
 #include <limits>
 
 #include "common/deform_geometry.h"
-#include "cpu/feature_map.h"
 #include "cpu/kernels.h"
-#include "cpu/product.h"
+#include "cpu/product/feature_map.h"
+#include "cpu/product/product.h"
 
 namespace fastheads::cpu::FH_ISA {
 

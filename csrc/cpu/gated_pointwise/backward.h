@@ -1,7 +1,7 @@
 // AFE and CCR, backward.
 #pragma once
 
-#include "cpu/gated_pointwise_strips.h"
+#include "cpu/gated_pointwise/strips.h"
 
 namespace fastheads::cpu::FH_ISA {
 

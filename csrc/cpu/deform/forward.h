@@ -2,7 +2,7 @@
 // so the weight is used as it stands and groups of any width fill the vectors.
 #pragma once
 
-#include "cpu/deform_sampling.h"
+#include "cpu/deform/sampling.h"
 
 namespace fastheads::cpu::FH_ISA {
 

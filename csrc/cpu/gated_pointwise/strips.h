@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "cpu/context.h"
-#include "cpu/matrix.h"
-#include "cpu/sigmoid.h"
+#include "cpu/product/matrix.h"
+#include "cpu/simd/sigmoid.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -2,7 +2,7 @@
 // a row while rows are summed, and then rows of bins while columns are.
 #pragma once
 
-#include "cpu/roi_planar.h"
+#include "cpu/roi/planar.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -2,7 +2,7 @@
 // strided.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/simd/vectors.h"
 
 namespace fastheads::cpu::FH_ISA {
 

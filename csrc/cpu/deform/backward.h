@@ -3,7 +3,7 @@
 // has one owner and one order.
 #pragma once
 
-#include "cpu/deform_sampling.h"
+#include "cpu/deform/sampling.h"
 
 namespace fastheads::cpu::FH_ISA {
 

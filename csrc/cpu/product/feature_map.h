@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/context.h"
-#include "cpu/matrix.h"
+#include "cpu/product/matrix.h"
 
 namespace fastheads::cpu::FH_ISA {
 

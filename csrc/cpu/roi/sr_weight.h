@@ -1,9 +1,9 @@
 // How SR's convolution is cut into products, and its weight in the form that they take.
 #pragma once
 
-#include "cpu/conv1d_plan.h"
-#include "cpu/product.h"
-#include "cpu/roi_align.h"
+#include "cpu/product/product.h"
+#include "cpu/roi/align.h"
+#include "cpu/roi/conv1d_plan.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <tuple>
 
-#include "cpu/roi_pooling.h"
+#include "cpu/roi/pooling.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/simd.h"
+#include "cpu/simd/vectors.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -3,7 +3,7 @@
 // is nine times the map, so it exists one band of rows at a time.
 #pragma once
 
-#include "cpu/deform_bands.h"
+#include "cpu/deform/bands.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cpu/context.h"
-#include "cpu/matrix.h"
+#include "cpu/product/matrix.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -2,7 +2,7 @@
 // them, in cache and already in panels, and sums in an order that no thread count changes.
 #pragma once
 
-#include "cpu/matrix.h"
+#include "cpu/product/matrix.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/roi_geometry.h"
-#include "cpu/elements.h"
-#include "cpu/feature_map.h"
+#include "cpu/product/feature_map.h"
+#include "cpu/simd/elements.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -2,7 +2,7 @@
 // are [bin, channel] matrices whose first column is the first channel of the range.
 #pragma once
 
-#include "cpu/roi_narrow.h"
+#include "cpu/roi/narrow.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cpu/context.h"
-#include "cpu/elements.h"
+#include "cpu/simd/elements.h"
 
 namespace fastheads::cpu::FH_ISA {
 
@@ -37,7 +37,7 @@ class Conversions {
 
   // Points a result, which is dense and untouched, to scratch until `finish`.
   void redirect(Tensor& result) {
-    if (!result) return;
+    if (!result || result.dtype == DType::kInt64) return;
     const Index bytes = result.dtype == DType::kFloat64   ? 8
                         : result.dtype == DType::kFloat32 ? 4
                                                           : 2;

@@ -2,7 +2,7 @@
 // the work, so each of its rows streams past once, in dot products with the columns.
 #pragma once
 
-#include "cpu/deform_sampling.h"
+#include "cpu/deform/sampling.h"
 
 namespace fastheads::cpu::FH_ISA {
 

@@ -1,0 +1,31 @@
+// Deformable convolution and TaConv: chooses the kernel for a call.
+#pragma once
+
+#include <array>
+
+#include "cpu/deform/backward.h"
+#include "cpu/deform/few.h"
+#include "cpu/deform/forward.h"
+#include "cpu/deform/projected.h"
+
+namespace fastheads::cpu::FH_ISA {
+
+inline auto floats_of(DeformCall& call) {
+  return std::array{&call.input,      &call.weight,   &call.bias,    &call.offsets[0],
+                    &call.offsets[1], &call.masks[0], &call.masks[1]};
+}
+
+template <typename T>
+void forward_in(const DeformCall& call, const Tensors& outputs, Context& context) {
+  if (has_few_positions(call)) return deform_few_positions<T>(call, outputs, context);
+  projecting_pays(call) ? deform_project_first<T>(call, outputs, context)
+                        : deform_sample_first<T>(call, outputs, context);
+}
+
+template <typename T>
+void backward_in(const DeformCall& call, const Tensors& grad_outputs, const DeformCall& grads,
+                 Context& context) {
+  DeformBackward<T>(call, grad_outputs, grads, context).run();
+}
+
+}  // namespace fastheads::cpu::FH_ISA
