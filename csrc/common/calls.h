@@ -4,6 +4,8 @@
 // `read` names each field as Python does. Reading a list gives its length.
 #pragma once
 
+#include <cmath>
+
 #include "common/tensor.h"
 
 namespace fastheads {
@@ -68,8 +70,29 @@ struct GatedPointwiseCall {
   }
 };
 
+struct NmsCall {
+  static constexpr const char* kFamily = "nms";
+  static constexpr bool kIsDifferentiable = false;
+
+  Tensor boxes, scores, labels;
+  double iou_threshold;
+
+  template <typename Reader>
+  void read(Reader& field) {
+    field("boxes", boxes), field("scores", scores), field("labels", labels);
+    field("iou_threshold", iou_threshold);
+  }
+
+  // Rounded down, so that an IoU in T is over this exactly if it is over the threshold.
+  template <typename T>
+  T threshold_as() const {
+    const T nearest = T(iou_threshold);
+    return nearest > iou_threshold ? std::nextafter(nearest, T(-HUGE_VAL)) : nearest;
+  }
+};
+
 // Makes a List of every family's call.
 template <template <typename...> class List>
-using AllCalls = List<DeformCall, RoiCall, GatedPointwiseCall>;
+using AllCalls = List<DeformCall, RoiCall, GatedPointwiseCall, NmsCall>;
 
 }  // namespace fastheads

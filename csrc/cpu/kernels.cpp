@@ -6,6 +6,7 @@
 
 #include "cpu/deform/passes.h"
 #include "cpu/gated_pointwise/passes.h"
+#include "cpu/nms/passes.h"
 #include "cpu/roi/passes.h"
 #include "cpu/simd/conversions.h"
 

@@ -8,13 +8,12 @@ namespace {
 // Serves a pass through the functions of fastheads/backends/cuda/products.py.
 class PythonTorch final : public Torch {
  public:
-  PythonTorch(const Tensor& features, py::handle products)
-      : features_(features), products_(products) {}
+  PythonTorch(const Tensor& like, py::handle products) : like_(like), products_(products) {}
 
   Tensor allocate(Index elements) override {
     static const py::handle name = PyUnicode_InternFromString("new_empty");
-    workspace_ = owner_of(features_).attr(name)(elements);
-    Tensor block = features_;
+    workspace_ = owner_of(like_).attr(name)(elements);
+    Tensor block = like_;
     block.owner = workspace_.ptr();
     block.data = workspace_data_ = address_of(workspace_);
     return block;
@@ -37,6 +36,11 @@ class PythonTorch final : public Torch {
 
   void sum_bias_grad(const Tensor& grad_output, const Tensor& grad, bool accumulate) override {
     products_.attr("sum_bias_grad")(view(grad_output), owner_of(grad), accumulate);
+  }
+
+  Tensor argsort_descending(const Tensor& rows) override {
+    return keep(
+        owner_of(rows).attr("argsort")(py::arg("descending") = true, py::arg("stable") = true));
   }
 
   void release() override { results_.clear(); }
@@ -63,7 +67,7 @@ class PythonTorch final : public Torch {
 
   Tensor keep(py::object result) { return results_.emplace_back(std::move(result)).cast<Tensor>(); }
 
-  Tensor features_;
+  Tensor like_;
   py::handle products_;
   py::object workspace_;
   char* workspace_data_ = nullptr;
@@ -73,9 +77,9 @@ class PythonTorch final : public Torch {
 template <typename Call>
 void bind(py::module_& module) {
   const std::string name = Call::kFamily;
-  const auto serve = [](const Tensor& features, py::handle products, int device,
-                        std::uintptr_t stream, Index scratch_bytes) {
-    PythonTorch torch(features, products);
+  const auto serve = [](const Tensor& like, py::handle products, int device, std::uintptr_t stream,
+                        Index scratch_bytes) {
+    PythonTorch torch(like, products);
     torch.stream = {device, stream};
     torch.scratch_bytes = scratch_bytes;
     return torch;
@@ -104,6 +108,7 @@ PYBIND11_MODULE(FH_MODULE, module) {
   module.def("why_not", why_not);
   bind<DeformCall>(module);
   bind<RoiCall>(module);
+  bind<NmsCall>(module);
 }
 
 }  // namespace fastheads::cuda

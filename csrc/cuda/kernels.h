@@ -23,7 +23,7 @@ class Torch {
   Stream stream;
   Index scratch_bytes;  // work that needs more is cut into pieces
 
-  // Memory in the features' dtype.
+  // Memory in the dtype of the pass's outputs.
   virtual Tensor allocate(Index elements) = 0;
   // out = a @ b + bias, for matrices or for batches of them.
   virtual void multiply(const Tensor& a, const Tensor& b, const Tensor& bias,
@@ -36,6 +36,8 @@ class Torch {
                                   const Tensor& weight, int stride, int padding) = 0;
   // Sums [N, C, H, W] over all but its channels, into `grad` or onto it.
   virtual void sum_bias_grad(const Tensor& grad_output, const Tensor& grad, bool accumulate) = 0;
+  // The stable order of each row.
+  virtual Tensor argsort_descending(const Tensor& rows) = 0;
   virtual void release() = 0;
 
  protected:
@@ -45,11 +47,12 @@ class Torch {
 // Why this build cannot run on the device, or an empty string.
 std::string why_not(int device);
 
-// No output is empty.
+// A family's passes are overloads of these, declared here. No output is empty.
 void forward(const DeformCall& call, const Tensors& outputs, Torch& torch);
 void backward(const DeformCall& call, const Tensors& grad_outputs, const DeformCall& grads,
               Torch& torch);
 void forward(const RoiCall& call, const Tensors& outputs, Torch& torch);
 void backward(const RoiCall& call, const Tensors& grad_outputs, const RoiCall& grads, Torch& torch);
+void forward(const NmsCall& call, const Tensors& outputs, Torch& torch);
 
 }  // namespace fastheads::cuda

@@ -86,9 +86,9 @@ class Workspace {
     return greater(torch.scratch_bytes - bytes_ - other_bytes - padding, torch.scratch_bytes / 4);
   }
 
-  void allocate(Torch& torch, DType features) {
+  void allocate(Torch& torch, DType of_outputs) {
     if (places_.empty()) return;
-    const Tensor block = torch.allocate(bytes_ / item_bytes(features));
+    const Tensor block = torch.allocate(bytes_ / item_bytes(of_outputs));
     for (const auto& [tensor, offset] : places_) {
       tensor->owner = block.owner;
       tensor->data = static_cast<char*>(block.data) + offset;

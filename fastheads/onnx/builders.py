@@ -40,6 +40,9 @@ class _DynamoBuilder:
     def size(self, value: Value, dim: int) -> int:
         return _static(value.shape[dim])
 
+    def top_k(self, rows: Value, count: Value) -> tuple[Value, Value]:
+        return self("TopK", rows, count)
+
 
 def for_dynamo(translation: Translation, opset: int) -> Translation:
     return lambda *args: translation(_DynamoBuilder(opset), *args[:-1])
@@ -74,12 +77,16 @@ class _TorchScriptBuilder:
         sizes = value.type().varyingSizes()
         return _static(sizes and sizes[dim])
 
+    def top_k(self, rows: Value, count: Value) -> tuple[Value, Value]:
+        return self.graph.op("TopK", rows, count, outputs=2)
+
 
 def for_torchscript(translation: Translation, types: Sequence[str]) -> Translation:
     from torch.onnx import symbolic_helper
 
     descriptors: dict[str, Any] = {
         "int": "i",
+        "int?": "i",
         "float": "f",
         "bool": "b",
         "int[]": "is",

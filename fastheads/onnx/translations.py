@@ -1,12 +1,13 @@
 """Each op as standard ONNX operators. The arguments are those of its schema, less `backend`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from fastheads.core.rois import FINEST_SCALE, LEVEL_EPSILON
 
 Value = Any
-INT64 = 7  # ONNX's code for the type
+FLOAT, INT64 = 1, 7  # ONNX's codes for the types
 
 
 class Builder(Protocol):
@@ -16,6 +17,7 @@ class Builder(Protocol):
     def ints(self, values: int | Sequence[int]) -> Value: ...
     def number(self, value: float, like: Value) -> Value: ...
     def size(self, value: Value, dim: int) -> int: ...
+    def top_k(self, rows: Value, count: Value) -> tuple[Value, Value]: ...
 
 
 def _like(node: Builder, value: Value | None, like: Value) -> Value | None:
@@ -198,6 +200,43 @@ def ccr(node: Builder, *operands_and_counts: Any) -> Value:
     return _gated_pointwise(node, pool, lambda gains: node("Gather", gains, images), *operands)
 
 
+def nms(
+    node: Builder,
+    boxes: Value,
+    scores: Value,
+    iou_threshold: float,
+    labels: Value | None,
+    max_kept: int | None,
+) -> Value:
+    if not 0 <= iou_threshold <= 1:
+        raise RuntimeError(f"ONNX needs an iou_threshold from 0 to 1, got {iou_threshold}")
+    scores = node("Cast", scores, to=FLOAT)
+    lowest, length = node.number(-math.inf, scores), node("Shape", scores, start=1)
+    width = length if max_kept is None else node.ints([max_kept])
+    by_label = node("Unsqueeze", scores, node.ints([1]))
+    if labels is not None:  # a row of scores for each label from the least to the greatest
+        labels = node("Unsqueeze", node("Cast", labels, to=INT64), node.ints([1]))
+        least, greatest = (node(end, labels, keepdims=0) for end in ("ReduceMin", "ReduceMax"))
+        every = node("Range", least, node("Add", greatest, node.ints(1)), node.ints(1))
+        by_label = node(
+            "Where",
+            node("Equal", labels, node("Unsqueeze", every, node.ints([1]))),
+            by_label,
+            lowest,
+        )
+    thresholds = node.number(iou_threshold, scores), lowest
+    selected = node(
+        "NonMaxSuppression", node("Cast", boxes, to=FLOAT), by_label, width, *thresholds
+    )
+    places = node("Gather", selected, node.ints([0, 2]), axis=1)
+    nothing = node("Expand", lowest, node("Shape", scores))
+    surviving = node("ScatterND", nothing, places, node("GatherND", scores, places))
+    # TopK needs at least `width` entries, and puts equal ones in the order of their indices.
+    padding = node("Concat", node.ints([0, 0, 0]), width, axis=0)
+    best, indices = node.top_k(node("Pad", surviving, padding, lowest), width)
+    return node("Where", node("Greater", best, lowest), indices, node.ints(-1))
+
+
 TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "deform_conv2d": deform_conv2d,
     "mmcv_deform_conv2d": deform_conv2d,
@@ -207,4 +246,5 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "roi_align_sr": roi_align_sr,
     "afe": afe,
     "ccr": ccr,
+    "nms": nms,
 }

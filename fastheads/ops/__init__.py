@@ -2,12 +2,14 @@
 
 from fastheads.ops.deform import deform_conv2d, taconv2d
 from fastheads.ops.gated_pointwise import afe, ccr
+from fastheads.ops.nms import nms
 from fastheads.ops.roi import pyramid_roi_align, roi_align, roi_align_sr
 
 __all__ = [
     "afe",
     "ccr",
     "deform_conv2d",
+    "nms",
     "pyramid_roi_align",
     "roi_align",
     "roi_align_sr",

@@ -2,12 +2,14 @@
 
 from fastheads.reference.deform import deform_conv2d, taconv2d
 from fastheads.reference.gated_pointwise import afe, ccr
+from fastheads.reference.nms import nms
 from fastheads.reference.roi import pyramid_roi_align, roi_align, roi_align_sr
 
 __all__ = [
     "afe",
     "ccr",
     "deform_conv2d",
+    "nms",
     "pyramid_roi_align",
     "roi_align",
     "roi_align_sr",

@@ -47,7 +47,7 @@ struct Controls {
 
 void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
 // The value that each lane of the warp offered.
-const double* exchange(double value);
+const std::uint64_t* exchange(std::uint64_t value);
 }  // namespace emulator
 
 // Tests reach this through ctypes.
@@ -57,7 +57,10 @@ void __syncthreads();
 
 template <typename T>
 T __shfl_sync(unsigned, T value, unsigned lane) {
-  return T(emulator::exchange(value)[lane % 32]);
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  std::memcpy(&value, emulator::exchange(bits) + lane % 32, sizeof(T));
+  return value;
 }
 
 template <typename T>
@@ -71,14 +74,17 @@ T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
 }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
-  const double* votes = emulator::exchange(vote);
+  const std::uint64_t* votes = emulator::exchange(vote);
   unsigned bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane]) << lane;
   return bits;
 }
 
+inline void __syncwarp() { emulator::exchange(0); }
+
 // There are none for floating types, whose sums would depend on their order.
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
+inline void atomicOr(unsigned* target, unsigned bits) { *target |= bits; }
 inline int atomicSub(int* target, int value) { return atomicAdd(target, -value); }
 
 template <typename T>
@@ -87,6 +93,10 @@ T __ldg(const T* source) {
 }
 
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }
+inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 

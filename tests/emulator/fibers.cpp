@@ -35,13 +35,13 @@ struct Fiber {
   ucontext_t context;
   std::vector<char> stack;
   State state;
-  double offered;
+  std::uint64_t offered;
 };
 
 Fiber fibers[kMostThreads];
 Fiber* current;
 Place scheduler;
-double offers[kWarp];  // of the warp that is running, at its last exchange
+std::uint64_t offers[kWarp];  // of the warp that is running, at its last exchange
 std::mt19937 generator;
 std::vector<int> thread_order;
 const std::function<void()>* body;
@@ -164,7 +164,7 @@ void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& ker
   }
 }
 
-const double* exchange(double value) {
+const std::uint64_t* exchange(std::uint64_t value) {
   current->offered = value;
   suspend(State::kAtShuffle);
   return offers;
