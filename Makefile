@@ -5,7 +5,7 @@ PEERS ?= .venv-peers
 CSRC := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(CSRC)
 
-.PHONY: run test lint test-peers bench-peers gpu-check gpu-tune
+.PHONY: run test lint docs wheel test-peers bench-peers gpu-check gpu-tune
 
 run: $(VENV)/with-bench
 	$(BIN)/fastheads info
@@ -21,6 +21,18 @@ lint: $(VENV)/with-dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CSRC) tests/emulator/*.h tests/emulator/*.cpp
 
+docs: $(VENV)/with-dev
+	$(BIN)/mkdocs build --strict --quiet
+
+# For this Python, with the CUDA module. It uses the OpenMP runtime that torch has loaded: a second
+# one would run a second pool of threads.
+wheel:
+	$(PYTHON) -m venv --clear build/wheel
+	build/wheel/bin/pip install build auditwheel patchelf
+	FASTHEADS_CUDA=1 build/wheel/bin/python -m build --outdir build/wheel/plain
+	PATH="$(abspath build/wheel/bin):$$PATH" auditwheel repair --exclude libgomp.so.1 \
+		--wheel-dir dist build/wheel/plain/*.whl
+
 test-peers: $(PEERS)/with-fastheads
 	$(PEERS)/bin/pytest -q tests/peers
 
@@ -29,7 +41,7 @@ bench-peers: $(PEERS)/with-fastheads
 
 # These two use $(PYTHON) as it is, and install nothing.
 gpu-check:
-	$(PYTHON) bench/gpu_check.py
+	$(PYTHON) bench/gpu_check.py $(OPTIONS)
 
 gpu-tune:
 	$(PYTHON) bench/gpu_check.py --tune --json gpu-tune.json

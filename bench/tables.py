@@ -1,8 +1,9 @@
 """Rewrites the tables in the README and docs from the files in bench/results."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,36 +24,45 @@ def _ratio_of(case: Json, name: str) -> str:
 
 def _fastest_peer(case: Json) -> str:
     row = min((row for row in case["rows"] if row["role"] == "peer"), key=lambda row: row["ms"])
-    return f"{number(ratio(case, row))}x {row['name']}"
+    eagerly = ", timed eagerly" if row["variant"].endswith("timed eagerly") else ""
+    return f"{number(ratio(case, row))}x {row['name']}{eagerly}"
+
+
+def _both_passes(results: Json) -> Iterator[tuple[Json, Json | None]]:
+    """Each workload's forward case, and its case with backward if it has one."""
+    for _, cases in itertools.groupby(results["cases"], lambda case: (case["op"], case["shape"])):
+        forward, *both = cases
+        yield forward, both[0] if both else None
 
 
 def headline(results: Json) -> str:
-    def cells(case: Json) -> list[str]:
+    def cells(case: Json | None) -> list[str]:
+        if case is None:
+            return ["", "", ""]
         usual = _ratio_of(case, "torchvision") or _ratio_of(case, "eager PyTorch")
         return [number(case["rows"][0]["ms"]), usual, _fastest_peer(case)]
 
-    cases = results["cases"]
     columns = ["vs torchvision or eager", "vs fastest peer"]
     return markdown(
         ["Op", "Shape", "Forward ms", *columns, "With backward, ms", *columns],
         (
             [f"`{forward['op']}`", forward["shape"], *cells(forward), *cells(both)]
-            for forward, both in zip(cases[::2], cases[1::2], strict=True)
+            for forward, both in _both_passes(results)
         ),
     )
 
 
 def details(results: Json) -> str:
-    def cells(case: Json, name: str) -> list[str]:
-        for row in case["rows"]:
-            if row["name"] == name:
+    def cells(case: Json | None, name: str) -> list[str]:
+        for row in case["rows"] if case else ():
+            if case and row["name"] == name:
                 memory = "" if row["workspace_mb"] is None else f"{row['workspace_mb']:,.1f}"
                 return [number(row["ms"]), number(ratio(case, row)) + "x", memory]
         return ["", "", ""]
 
     parts = [f"{hardware(results)}. Features: {results['features']}."]
     header = ["", "Forward ms", "Ratio", "MB", "With backward, ms", "Ratio", "MB"]
-    for forward, both in zip(results["cases"][::2], results["cases"][1::2], strict=True):
+    for forward, both in _both_passes(results):
         rows = [
             [
                 row["name"] + " (floor)" * (row["role"] == "floor"),
@@ -66,15 +76,17 @@ def details(results: Json) -> str:
 
 
 def gpu_table(report: Json) -> str:
-    names = [
-        "torchvision",
-        "torch.compile",
-        "fastheads, cuda",
-        "fastheads, triton",
-        "fastheads, deterministic",
+    names = ["torchvision", "torch.compile", "fastheads, NCHW"]
+    unwell = [
+        f"{stage['name']}: {stage['status']}"
+        for stage in report["stages"]
+        if stage["status"] != "passed"
     ]
-    parts = [", ".join(f"{stage['name']}: {stage['status']}" for stage in report["stages"]) + "."]
+    parts = [", ".join(unwell or ["Every stage passed"]) + "."]
+    by_setting: dict[str, list[Json]] = {}
     for results in report["benchmarks"]:
+        by_setting.setdefault(hardware(results), []).extend(results["cases"])
+    for setting, cases in by_setting.items():
         rows = (
             [
                 f"`{case['op']}`",
@@ -84,13 +96,13 @@ def gpu_table(report: Json) -> str:
                 _fastest_peer(case),
                 *(_ratio_of(case, name) for name in names),
             ]
-            for case in results["cases"]
+            for case in cases
         )
         parts += [
-            hardware(results) + ".",
+            setting + ".",
             markdown(["Op", "Shape", "Pass", "ms", "Fastest peer", *names], rows),
         ]
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, *map(sweep, report["sweeps"])])
 
 
 def models(*runs: Json) -> str:
@@ -128,7 +140,7 @@ def tables() -> dict[str, str]:
         "sweep": sweep(results["cpu-sweep"]),
         "drop-in": models(results["cpu-drop-in"], results["cpu-mmdet"]),
         "papers": models(results["cpu-papers"]),
-        "gpu": "There are none: no kernel has been run or timed on a GPU."
+        "gpu": "There are none: this code has been run only in emulation."
         if gpu["rehearsal"]
         else gpu_table(gpu),
     }

@@ -10,7 +10,9 @@ import cases
 from fastheads import cli, ops
 from fastheads.bench import suite
 from fastheads.bench.sweep import shapes, timing
+from fastheads.ops import direct
 
+OPS = [*cases.OPS, "nms"]
 TINY = ["bench", "--size", "tiny", "--device", "cpu", "--skip", "torch.compile"]
 
 
@@ -24,14 +26,12 @@ def test_info(capsys):
 def test_every_peer_computes_the_same_thing(tmp_path, capsys):
     cli.main([*TINY, "--json", f"{tmp_path}/out.json", "--chart", f"{tmp_path}/out.PNG"])
     results = json.loads((tmp_path / "out.json").read_text())
-    assert [case["op"] for case in results["cases"][::2]] == cases.OPS
+    assert [case["op"] for case in results["cases"][::2]] == OPS
     for case in results["cases"]:
-        assert not case["skipped"] and {row["role"] for row in case["rows"]} == {
-            "ours",
-            "peer",
-            "floor",
-        }
-        assert all(row["agrees"] and row["ms"] > 0 for row in case["rows"]), case
+        roles = {"ours", "peer"} if case["op"] == "nms" else {"ours", "peer", "floor"}
+        assert not case["skipped"] and {row["role"] for row in case["rows"]} == roles
+        assert all(row["ms"] > 0 for row in case["rows"])
+        assert all(row["agrees"] for row in case["rows"] if row["role"] != "floor"), case
     assert "torchvision" in capsys.readouterr().out
     assert Image.open(tmp_path / "out.PNG").width > 500
 
@@ -78,14 +78,23 @@ def test_bad_options_fail_before_the_run(options, message):
         cli.main([*TINY, *options])
 
 
-@pytest.mark.parametrize(("name", "count"), [("papers", 6), ("drop-in", 4)])
-def test_the_model_suites(name, count, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "agree"), [("papers", [True] * 4 + [None] * 2), ("drop-in", [True] * 4)]
+)
+def test_the_model_suites(name, agree, tmp_path):
     cli.main([*TINY, "--suite", name, "--json", f"{tmp_path}/out.json"])
     results = json.loads((tmp_path / "out.json").read_text())["cases"]
-    assert len(results) == count
-    assert all(
-        not case["skipped"] and all(row["agrees"] for row in case["rows"]) for case in results
-    )
+    assert [{row["agrees"] for row in case["rows"]} for case in results] == [
+        {value} for value in agree
+    ]
+    assert not any(case["skipped"] for case in results)
+
+
+def test_the_drop_in_suite_stops_at_a_wrong_result(monkeypatch):
+    right = direct.pyramid_roi_align
+    monkeypatch.setattr(direct, "pyramid_roi_align", lambda *args: 1.1 * right(*args))
+    with pytest.raises(suite.WrongResult, match="box pooler"):
+        cli.main([*TINY, "--suite", "drop-in"])
 
 
 SWEEP = ["bench", "--sweep", "--size", "tiny", "--device", "cpu", "--seed", "0"]
@@ -93,13 +102,13 @@ SWEEP = ["bench", "--sweep", "--size", "tiny", "--device", "cpu", "--seed", "0"]
 
 def test_the_sweep_checks_every_interface_and_prints_the_worst_first(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", [(0, 1)])
-    draws = [shapes.draw(0, number, cases.OPS, 1e-3) for number in range(200)]
+    draws = [shapes.draw(0, number, sorted(OPS), 1e-3) for number in range(300)]
     chosen = {(case.op, case.interface): case.number for case in draws if not case.compiled}
     compiled = [case.number for case in draws if case.compiled and case.op == "roi_align"]
     numbers = [*chosen.values(), compiled[0]]
     cli.main([*SWEEP, "--json", f"{tmp_path}/out.json", "--only", *map(str, numbers)])
     rows = json.loads((tmp_path / "out.json").read_text())["cases"]
-    assert len(rows) == 3 * 4 + 4 * 2 + 1
+    assert len(rows) == 3 * 5 + 4 * 2 + 3 + 1
     rows.sort(key=lambda row: row["peer_ms"] / row["ms"])
     printed = re.findall(r"case (\d+):", capsys.readouterr().out)
     assert printed == [str(row["number"]) for row in rows]

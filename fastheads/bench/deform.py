@@ -36,15 +36,11 @@ def grid_sample_conv(
 
 
 def workloads(op: str, settings: Settings, source: Features) -> Iterator[Workload]:
-    if settings.tiny:
-        shapes = [(1, 32, [(5, 7)])]
-    elif settings.on_gpu:
-        shapes = [(2, 256, P3_TO_P7), (8, 256, P3_TO_P7)]
-    else:
-        shapes = [(1, 256, P3_TO_P7[:1]), (1, 64, [(128, 128)])][
-            : 2 if op == "deform_conv2d" else 1
-        ]
-    for batch, channels, sizes in shapes:
+    p3, narrow = P3_TO_P7[:1], [(1, 64, [(128, 128)])] if op == "deform_conv2d" else []
+    shapes = settings.shapes(
+        [(2, 256, p3), (2, 256, P3_TO_P7)], [(8, 256, P3_TO_P7)], [(1, 256, p3), *narrow]
+    )
+    for batch, channels, sizes in [(1, 32, [(5, 7)])] if settings.tiny else shapes:
         yield _workload(op, batch, channels, sizes, settings, source)
 
 
@@ -69,21 +65,18 @@ def _workload(
         op, f"{batch}x{channels}x{size}", make.expected(_each_task(_lean_reference))
     )
     add = workload.contenders.extend
-    add(
-        make.ours(
-            _both_tasks if op == "taconv2d" else _each_task(ops.deform_conv2d), ["cuda", "triton"]
-        )
-    )
+    add(make.ours(_both_tasks if op == "taconv2d" else _each_task(ops.deform_conv2d)))
     if installed("torchvision"):
         import torchvision
 
         add([make.torchvision(_each_task(torchvision.ops.deform_conv2d))])
-    if installed("deformops"):
+    if settings.deformops:
         from deformops.integrations.torchvision import deform_conv2d
 
         add([make.contender("deformops", "peer", _each_task(deform_conv2d))])
     add([make.contender("eager PyTorch", "peer", _each_task(grid_sample_conv))])
-    add([make.compiled(_each_task(grid_sample_conv))])
+    if not settings.headline:  # each shape takes long to compile
+        add([make.compiled(_each_task(grid_sample_conv))])
     add(runtimes.contenders(functools.partial(_graph, **tensors), settings))
     add([make.contender("one dense conv", "floor", _dense)])
     return workload

@@ -44,7 +44,7 @@ def looped_form(
 
 def workloads(op: str, settings: Settings, source: Features) -> Iterator[Workload]:
     dim, units = int(op == "afe"), 2 if settings.tiny else 16
-    shapes = [(1024, 1024), (4096, 1024)] if settings.on_gpu else [(1024, 1024)]
+    shapes = settings.shapes([(1024, 1024)], [(4096, 1024)], [(1024, 1024)])
     for rows, width in [(16, 64)] if settings.tiny else shapes:
         tensors = {
             "x": source.rows(rows, width),

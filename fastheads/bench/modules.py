@@ -1,11 +1,11 @@
 """The papers' modules and detectors, and torchvision's Faster R-CNN after `accelerate`."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,8 @@ Prepare = Callable[[bool], Runner]
 TOLERANCE = 3e-2
 
 
-def on_plain_ops(pointwise: Callable[..., Tensor]) -> AbstractContextManager[Any]:
+@contextmanager
+def on_plain_ops(pointwise: Callable[..., Tensor]) -> Iterator[None]:
     """Makes `fastheads.nn` run on torchvision's ops and on one eager form of AFE and CCR."""
     deform = torchvision.ops.deform_conv2d
 
@@ -42,14 +43,19 @@ def on_plain_ops(pointwise: Callable[..., Tensor]) -> AbstractContextManager[Any
         gated = pooled * named["gate"][rois[:, 0].long(), :, None]
         return F.conv1d(gated, weight, bias, named["stride"], named["padding"])
 
-    return mock.patch.multiple(
-        ops,
-        deform_conv2d=deform,
-        taconv2d=taconv2d,
-        roi_align_sr=roi_align_sr,
-        afe=functools.partial(pointwise, 1),
-        ccr=lambda *operands, counts: pointwise(0, *operands),  # these batches have one image
-    )
+    plain = {
+        "deform_conv2d": deform,
+        "taconv2d": taconv2d,
+        "roi_align_sr": roi_align_sr,
+        "afe": functools.partial(pointwise, 1),
+        "ccr": lambda *operands, counts: pointwise(0, *operands),  # these batches have one image
+    }
+    fused = {name: getattr(ops, name) for name in plain}
+    vars(ops).update(plain)
+    try:
+        yield
+    finally:
+        vars(ops).update(fused)
 
 
 def module_runner(
@@ -141,7 +147,7 @@ def versus(
     theirs: dict[str, Prepare],
     passes: Sequence[bool] = (False, True),
 ) -> Workload:
-    """Whole models, whose results the tests check."""
+    """Unchecked, since two different models have different results."""
     contenders = [Contender("fastheads", "ours", {"": ours}), Contender(peer, "peer", theirs)]
     return Workload(name, shape, None, contenders, passes=passes)
 
@@ -240,6 +246,15 @@ def drop_in_workloads(settings: Settings, source: Features) -> Iterator[Workload
         )
         for model in (fused, stock)
     )
-    yield versus("box pooler", f"{len(boxes)} RoIs, NCHW", ours, "torchvision", {"": theirs})
+    pooler = versus("box pooler", f"{len(boxes)} RoIs, NCHW", ours, "torchvision", {"": theirs})
+    yield dataclasses.replace(pooler, expected=theirs)
     ours, theirs = (module_runner(model, scene.run, settings) for model in (fused, stock))
-    yield versus("fasterrcnn_resnet50_fpn", scene.label, ours, "torchvision", {"": theirs})
+    whole = versus("fasterrcnn_resnet50_fpn", scene.label, ours, "torchvision", {"": theirs})
+    yield dataclasses.replace(
+        whole, expected=theirs, tolerance=TOLERANCE, comparable=_scores_or_losses
+    )
+
+
+def _scores_or_losses(results: Sequence[Tensor]) -> list[Tensor]:
+    """An untrained model's boxes score so nearly alike that rounding decides their order."""
+    return [result for result in results if result.is_floating_point() and result.dim() < 2][:4]

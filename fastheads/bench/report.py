@@ -36,7 +36,7 @@ def as_text(results: Results) -> str:
             note = (
                 ("floor " if row["role"] == "floor" else "")
                 + row["variant"]
-                + ("" if row["agrees"] else " (its result differs)")
+                + (" (its result differs)" if row["agrees"] is False else "")
             )
             cells = (
                 row["name"],

@@ -41,7 +41,7 @@ def random_rois(count: int, batch: int, image_size: Sequence[int]) -> Tensor:
 
 
 def workloads(op: str, settings: Settings, source: Features) -> Iterator[Workload]:
-    shapes = [(2, 1024), (8, 4096)] if settings.on_gpu else [(1, 1000)]
+    shapes = settings.shapes([(2, 1024)], [(8, 4096)], [(1, 1000)])
     for batch, count in [(1, 20)] if settings.tiny else shapes:
         yield _workload(op, batch, count, settings, source)
 
@@ -68,7 +68,7 @@ def _workload(op: str, batch: int, count: int, settings: Settings, source: Featu
     size = "x".join(str(side // 16) for side in image_size) if op == "roi_align" else "P2-P5"
     workload = Workload(op, f"{count} RoIs, {batch}x{channels}x{size}", make.expected(plain))
     add = workload.contenders.extend
-    add(make.ours(fused, ["cuda", "triton"] if op == "roi_align_sr" else []))
+    add(make.ours(fused))
     if installed("torchvision"):
         chosen = _by_level(on_device, strides) if settings.graph else None  # a graph cannot sync
         add([make.torchvision(functools.partial(_torchvision, on_device, strides, chosen))])

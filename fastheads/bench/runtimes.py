@@ -58,18 +58,27 @@ class Graph:
 Build = Callable[[Graph], Sequence[str]]
 
 
-def contenders(build: Build, settings: Settings, has_maps: bool = True) -> list[Contender]:
-    if settings.on_gpu or settings.dtype != torch.float32 or not installed("onnx"):
+def contenders(
+    build: Build, settings: Settings, has_maps: bool = True, openvino: bool = True
+) -> list[Contender]:
+    """They take float32. Beside bfloat16, OpenVINO may also compute in that."""
+    if settings.on_gpu or settings.dtype == torch.float16 or not installed("onnx"):
         return []
     variants: dict[str, dict[str, Callable[[bool], Runner]]] = {}
     if installed("onnxruntime"):
         variants["ONNX Runtime"] = {
             "NCHW" if has_maps else "": functools.partial(_onnx_runtime, build)
         }
-    if installed("openvino"):
+    if openvino and installed("openvino"):
+        precisions = (
+            {"": "f32"} if settings.dtype == torch.float32 else {", f32": "f32", ", bf16": "bf16"}
+        )
         variants["OpenVINO"] = {
-            label: functools.partial(_openvino, build, label == "channels-last")
-            for label in (("NCHW", "channels-last") if has_maps else ("",))
+            (layout + suffix).lstrip(", "): functools.partial(
+                _openvino, build, layout == "channels-last", precision
+            )
+            for layout in (("NCHW", "channels-last") if has_maps else ("",))
+            for suffix, precision in precisions.items()
         }
     return [
         Contender(name, "peer", prepared, has_backward=False, uses_torch_memory=False)
@@ -99,7 +108,7 @@ def _openvino_core() -> Any:
     return openvino.Core()
 
 
-def _openvino(build: Build, channels_last: bool, backward: bool) -> Runner:
+def _openvino(build: Build, channels_last: bool, precision: str, backward: bool) -> Runner:
     import openvino
 
     graph, core = Graph(), _openvino_core()
@@ -112,7 +121,7 @@ def _openvino(build: Build, channels_last: bool, backward: bool) -> Runner:
             feeds[name] = np.ascontiguousarray(feed.transpose(0, 2, 3, 1))
     properties = {
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_CPU_PINNING": False,  # it would pin the calling thread for the other libraries too
     }

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastheads.backends import installation
-from fastheads.bench import deform, gated_pointwise, measure, roi
+from fastheads.bench import deform, gated_pointwise, measure, nms, roi
 from fastheads.bench.features import Features
 from fastheads.bench.workload import Contender, Runner, Settings, Workload, installed
 
@@ -21,6 +21,7 @@ CPU_FLOAT32_TOLERANCE = 1e-3
 PEER_TOLERANCE = 2e-2  # float32 positions cross cell borders, where offset gradients jump
 SLOW_SECONDS = 1.0  # a call this long needs no warm-up, and gets three rounds
 PEER_PACKAGES = ["torchvision", "onnxruntime", "openvino", "deformops"]
+FAMILIES = (deform, roi, gated_pointwise, nms)
 
 
 class WrongResult(AssertionError):
@@ -38,7 +39,7 @@ class Entry:
 
 
 def op_workloads(ops: Sequence[str], settings: Settings, source: Features) -> Iterator[Workload]:
-    for family in (deform, roi, gated_pointwise):
+    for family in FAMILIES:
         for op in family.OPS:
             if op in ops:
                 yield from family.workloads(op, settings, source)
@@ -76,16 +77,22 @@ def run_case(
     tolerance = workload.tolerance or (
         CPU_FLOAT32_TOLERANCE if exact else TOLERANCES[settings.dtype]
     )
-    expected = (
-        [result.detach() for result in workload.expected(backward)()] if workload.expected else []
-    )
+    expected = []
+    if workload.expected:
+        expected = [
+            result.detach() for result in workload.comparable(workload.expected(backward)())
+        ]
+
+    def error_of(results: Sequence[Tensor]) -> float | None:
+        return relative_error(workload.comparable(results), expected) if expected else None
+
     entries, skipped = [], {}
     for contender in filter(lambda c: _takes_part(c, backward, settings), workload.contenders):
         progress(f"  checking {contender.name}")
         tried, reason = [], ""
         for variant in contender.variants:
             try:
-                tried.append(_try(contender, variant, backward, expected, settings))
+                tried.append(_try(contender, variant, backward, error_of, settings))
             except Exception as error:
                 if contender.role == "ours":
                     raise
@@ -98,7 +105,7 @@ def run_case(
             raise WrongResult(
                 f"{contender.name} is off by {entries[-1].error:.1e} in {workload.op}"
             )
-    del expected
+    expected.clear()
 
     progress(f"  timing {settings.rounds} rounds")
     for round in range(settings.rounds):
@@ -123,11 +130,8 @@ def run_case(
 
 def _takes_part(contender: Contender, backward: bool, settings: Settings) -> bool:
     skip = tuple(name.lower() for name in settings.skip)
-    return (
-        (contender.has_backward or not backward)
-        and (contender.capturable or not settings.graph)
-        and (backward or not contender.name.endswith("deterministic"))
-        and not (contender.role == "peer" and contender.name.lower().startswith(skip))
+    return (contender.has_backward or not backward) and not (
+        contender.role == "peer" and contender.name.lower().startswith(skip)
     )
 
 
@@ -135,16 +139,20 @@ def _try(
     contender: Contender,
     variant: str,
     backward: bool,
-    expected: Sequence[Tensor],
+    error_of: Callable[[Sequence[Tensor]], float | None],
     settings: Settings,
 ) -> Entry:
     runner = contender.variants[variant](backward)
     if settings.graph:
-        runner = measure.captured(runner)
+        replay = measure.captured(runner) if contender.capturable else None
+        if replay and (contender.role != "peer" or _is_faithful(replay, runner)):
+            runner = replay
+        else:
+            variant = f"{variant}, timed eagerly".lstrip(", ")
     start = time.perf_counter()
     results = runner()
     estimate = time.perf_counter() - start
-    error = None if contender.role == "floor" or not expected else relative_error(results, expected)
+    error = None if contender.role == "floor" else error_of(results)
     del results
     if (
         estimate < SLOW_SECONDS
@@ -158,10 +166,21 @@ def _try(
     return Entry(contender, variant, runner, estimate, error)
 
 
+def _is_faithful(replay: Runner, runner: Runner) -> bool:
+    """Kernels that are launched on another stream miss the graph. A replay is then fast, and wrong."""
+    for result in replay():
+        result.detach().zero_()
+    return (
+        relative_error(replay(), [result.detach().float() for result in runner()]) < PEER_TOLERANCE
+    )
+
+
 def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The worst relative L2 error. A runner may cut a result into parts along its first dimension."""
     if len(results) != len(expected):
         results = [torch.cat(list(results))]
+    if any(result.shape != right.shape for result, right in zip(results, expected, strict=True)):
+        return torch.inf
     errors = [
         (result.detach().float() - right).norm() / right.norm().clamp(min=1e-30)
         for result, right in zip(results, expected, strict=True)
@@ -186,5 +205,6 @@ def _row(
         "ms": round(1e3 * statistics.median(entry.times), 4),
         "workspace_mb": None if memory is None else round(memory / 1e6, 2),
         "error": None if entry.error is None else float(f"{entry.error:.2g}"),
-        "agrees": entry.error is None or entry.error <= max(tolerance, PEER_TOLERANCE),
+        # None where there is nothing to check it against.
+        "agrees": None if entry.error is None else entry.error <= max(tolerance, PEER_TOLERANCE),
     }

@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import fastheads
-
 Tensors = dict[str, Any]  # tensors, or lists of them, by argument name
 Runner = Callable[[], Sequence[Tensor]]  # gives the outputs, and then any gradients
+Shape = TypeVar("Shape")
 Role = Literal["ours", "peer", "floor"]
 
 
@@ -27,10 +26,19 @@ class Settings:
     graph: bool = False
     tiny: bool = False
     skip: tuple[str, ...] = ()
+    headline: bool = False
+    deformops: bool = False
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def shapes(
+        self, gpu_headline: list[Shape], gpu_others: list[Shape], cpu: list[Shape]
+    ) -> list[Shape]:
+        if not self.on_gpu:
+            return cpu
+        return gpu_headline if self.headline else gpu_headline + gpu_others
 
 
 @dataclass
@@ -55,6 +63,7 @@ class Workload:
     contenders: list[Contender] = field(default_factory=list)
     tolerance: float | None = None
     passes: Sequence[bool] = (False, True)  # without backward, and with it
+    comparable: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list  # applied before comparing
 
 
 def installed(package: str) -> bool:
@@ -150,35 +159,13 @@ class TorchContenders:
             variants[f"{label}, float16"] = self.variant(function, layout, torch.float16)
         return Contender("torchvision", "peer", variants)
 
-    def ours(self, function: Callable[..., Any], backends: Sequence[str] = ()) -> list[Contender]:
-        """The default in each memory format. On a GPU, also `backends` and deterministic mode."""
-        (best_label, best), *others = self.layouts.items()
-        rows = {"fastheads": {best_label: self.variant(function, best)}}
-        for label, layout in others:
-            rows[f"fastheads, {label}"] = {label: self.variant(function, layout)}
-        if self.settings.on_gpu:
-            for name in backends:
-                forced = functools.partial(fastheads.backend, name)
-                rows[f"fastheads, {name}"] = {
-                    best_label: self.variant(function, best, None, forced)
-                }
-            rows["fastheads, deterministic"] = {
-                best_label: _deterministic(self.variant(function, best))
-            }
-        return [Contender(name, "ours", variants) for name, variants in rows.items()]
-
-
-def _deterministic(prepare: Callable[[bool], Runner]) -> Callable[[bool], Runner]:
-    def prepare_deterministic(backward: bool) -> Runner:
-        runner = prepare(backward)
-
-        def run() -> Sequence[Tensor]:
-            torch.use_deterministic_algorithms(True)
-            try:
-                return runner()
-            finally:
-                torch.use_deterministic_algorithms(False)
-
-        return run
-
-    return prepare_deterministic
+    def ours(self, function: Callable[..., Any]) -> list[Contender]:
+        """A row for each memory format, the best first."""
+        return [
+            Contender(
+                f"fastheads, {label}" if index else "fastheads",
+                "ours",
+                {label: self.variant(function, layout)},
+            )
+            for index, (label, layout) in enumerate(self.layouts.items())
+        ]

@@ -24,7 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--ops", nargs="+", choices=OPS, default=OPS, metavar="OP", help=f"any of {', '.join(OPS)}")
     add("--quick", action="store_true", help="forward only, and fewer rounds")
-    add("--size", choices=["full", "tiny"], default="full", help="tiny only checks that all runs")
+    add(
+        "--size",
+        choices=["full", "headline", "tiny"],
+        default="full",
+        help="headline leaves out a GPU's larger shapes; tiny only checks that all runs",
+    )
     add_device(parser)
     add(
         "--dtype",
@@ -35,6 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=positive_int, help="for every library; default: torch's")
     add(
         "--skip", nargs="+", default=[], metavar="PEER", help="leave out peers whose names start so"
+    )
+    add(
+        "--deformops",
+        action="store_true",
+        help="also time that package, which autotunes for minutes",
     )
     images = parser.add_mutually_exclusive_group().add_argument
     images("--image", type=Path, help="take the features from this photograph, through a ResNet")
@@ -58,7 +68,9 @@ def run(options: argparse.Namespace) -> None:
         torch.set_num_threads(options.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    (_run_sweep if options.sweep else _run_suite)(options, device)
+    # Autograd's own thread for a GPU makes every library's Python about twice as slow.
+    with torch.autograd.set_multithreading_enabled(False):
+        (_run_sweep if options.sweep else _run_suite)(options, device)
 
 
 def _run_sweep(options: argparse.Namespace, device: torch.device) -> None:
@@ -95,6 +107,8 @@ def _run_suite(options: argparse.Namespace, device: torch.device) -> None:
         graph=options.graph,
         tiny=options.size == "tiny",
         skip=tuple(options.skip),
+        headline=options.size == "headline",
+        deformops=options.deformops,
     )
     results = suite.describe(settings, source)
     if options.suite == "ops":
@@ -122,7 +136,7 @@ def _check_sweep(options: argparse.Namespace) -> None:
         raise InputError("--seed and --only need --sweep")
     if options.sweep and options.suite != "ops":
         raise InputError("--sweep does not take --suite")
-    for name in ("quick", "dtype", "graph", "skip", "image", "sample_image", "chart"):
+    for name in ("quick", "dtype", "graph", "skip", "deformops", "image", "sample_image", "chart"):
         if options.sweep and getattr(options, name):
             raise InputError(f"--sweep does not take --{name.replace('_', '-')}")
 

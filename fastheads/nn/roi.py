@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastheads import ops
-from fastheads.core.sizes import IntPair, pair
+from fastheads.core.sizes import IntPair, convolved_size, pair
 from fastheads.nn.parameters import reset_like_conv
 
 
@@ -93,7 +93,7 @@ class RoIAlignSR(PyramidRoIAlign):
         self.out_channels = in_channels if out_channels is None else out_channels
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
         bins = self.output_size[0] * self.output_size[1]
-        self.out_length = (bins + 2 * padding - kernel_size) // stride + 1
+        self.out_length = convolved_size(bins, kernel_size, stride, padding)
         self.weight = nn.Parameter(torch.empty(self.out_channels, in_channels, kernel_size))
         self.bias = nn.Parameter(torch.empty(self.out_channels)) if bias else None
         self.reset_parameters()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,11 @@ from torch.nn import Module, Parameter
 import fastheads
 from fastheads import nn, ops
 from fastheads.bench.gated_pointwise import looped_form, papers_form
+from fastheads.bench.nms import proposals
 from fastheads.bench.roi import torchvision_pooler
 from fastheads.bench.sweep.shapes import Case
 from fastheads.compat import torchvision as compat
+from fastheads.ops.library import OPERATORS
 
 Call = Callable[[], Any]
 
@@ -25,6 +28,7 @@ class Contest(NamedTuple):
     ours: Call
     peers: list[Call]  # the fastest counts
     leaves: list[Tensor]
+    around_ours: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 class _Operands:
@@ -68,6 +72,8 @@ def _holding(module: Module, **parameters: Tensor | None) -> Any:
 
 
 def _module(case: Case, name: str, *arguments: Any) -> Module:
+    if case.interface == "patch":
+        return getattr(torchvision.ops, name)(*arguments)
     if case.interface == "accelerate":
         return fastheads.accelerate(getattr(torchvision.ops, name)(*arguments))
     return getattr(nn if case.interface == "nn" else compat, name)(*arguments)
@@ -156,7 +162,7 @@ def _roi(case: Case, make: _Operands) -> Contest:
         theirs = make.peer(torchvision.ops.roi_align)
         return Contest(ours, [lambda: theirs(*arguments, *settings)], make.leaves)
 
-    if case.interface in ("compat", "accelerate"):
+    if case.interface in ("compat", "accelerate", "patch"):
         names = [str(stride) for stride in strides]
         arguments = dict(zip(names, features, strict=True)), per_image, [tuple(image_size)] * batch
         ours = functools.partial(
@@ -218,15 +224,46 @@ def _gated_pointwise(case: Case, make: _Operands) -> Contest:
     return Contest(functools.partial(ours, x, **pools), peers, make.leaves)
 
 
-def build(case: Case, device: torch.device) -> Contest:
-    family = (
-        _deform if "groups" in case.shape else _roi if "rois" in case.shape else _gated_pointwise
+def _nms(case: Case, make: _Operands) -> Contest:
+    s = case.shape
+    boxes, scores = (
+        values.to(make.device) for values in proposals(s["lists"], s["length"], [s["extent"]] * 2)
     )
-    contest = family(case, _Operands(case, device))
+    # Whole numbers stay exact when torchvision moves each label's boxes apart.
+    boxes, labels = (
+        boxes.round(),
+        torch.randint(max(1, s["labels"]), scores.shape, device=make.device),
+    )
+    lists = list(zip(boxes, scores, *[labels] * (s["labels"] > 0), strict=True))
+
+    def each_list(library: Any) -> Call:
+        function = library.batched_nms if s["labels"] else library.nms
+        return lambda: tuple(function(*one, s["threshold"]) for one in lists)
+
+    ours = each_list(compat if case.interface == "compat" else torchvision.ops)
+    if case.interface == "ops":
+        ours = functools.partial(
+            ops.nms, boxes, scores, s["threshold"], labels=labels if s["labels"] else None
+        )
+    return Contest(ours, [each_list(torchvision.ops)], [])
+
+
+_BUILDERS = {
+    "deform": _deform,
+    "roi": _roi,
+    "gated_pointwise": _gated_pointwise,
+    "nms": _nms,
+}
+
+
+def build(case: Case, device: torch.device) -> Contest:
+    contest = _BUILDERS[OPERATORS[case.op].family.name](case, _Operands(case, device))
+    if case.interface == "patch":
+        contest = contest._replace(around_ours=fastheads.patch_torchvision)
     if not case.compiled:
         return contest
     # A lone torchvision op is compiled too, so that both sides pay for entering a compiled graph.
-    alike = case.op in ("deform_conv2d", "roi_align")
+    alike = case.op in ("deform_conv2d", "roi_align") or case.interface == "patch"
     return contest._replace(
         ours=_compiled(contest.ours),
         peers=[*map(_compiled, contest.peers)] if alike else contest.peers,

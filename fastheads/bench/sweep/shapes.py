@@ -11,7 +11,12 @@ Shape = dict[str, Any]
 MOST_VALUES = 70_000_000
 MOST_SECONDS = 0.5
 BACKWARD_COST = 7  # of the peers, over their forward pass
-WITH_FRONT_ENDS = ("deform_conv2d", "roi_align", "pyramid_roi_align")
+INTERFACES = {
+    "deform_conv2d": ["ops", "nn", "compat", "accelerate", "patch"],
+    "roi_align": ["ops", "nn", "compat", "accelerate", "patch"],
+    "pyramid_roi_align": ["ops", "nn", "compat", "accelerate", "patch"],
+    "nms": ["ops", "compat", "patch"],
+}
 
 
 class Case(NamedTuple):
@@ -35,19 +40,24 @@ def draw(seed: int, number: int, ops: list[str], share: float = 1.0) -> Case:
     """`share` scales the limits on a case's size."""
     rng = random.Random(f"{seed} {number}")
     op, backward = ops[number % len(ops)], rng.random() < 0.5
+    backward = backward and op != "nms"
     while True:
         shape, cost = _FAMILIES[op](rng, op)
         seconds = cost.seconds * (BACKWARD_COST if backward else 1)
         if cost.values <= share * MOST_VALUES and seconds <= share * MOST_SECONDS:
             break
+    interface = rng.choice(INTERFACES.get(op, ["ops", "nn"]))
     return Case(
         number,
         op,
-        rng.choice(["ops", "nn", "compat", "accelerate"][: 4 if op in WITH_FRONT_ENDS else 2]),
+        interface,
         backward,
-        compiled=rng.random() < 0.15,
+        # The other interfaces of NMS give lists whose length depends on the values.
+        compiled=rng.random() < 0.15 and (op != "nms" or interface == "ops"),
         channels_last=rng.random() < 0.5 and "size" in shape,
-        dtype="bfloat16" if rng.random() < 0.3 else "float32",
+        dtype="bfloat16"
+        if rng.random() < 0.3 and op != "nms" and interface != "patch"
+        else "float32",
         one_thread=rng.random() < 0.4,
         shape=shape,
     )
@@ -154,7 +164,20 @@ def _gated_pointwise(rng: random.Random, op: str) -> tuple[Shape, Cost]:
     return shape, Cost(4 * rows * width * units, 4e-9 * rows * width * units)
 
 
+def _nms(rng: random.Random, op: str) -> tuple[Shape, Cost]:
+    lists, length = _batch(rng), _count(rng, 1, 30_000)
+    shape = {
+        "lists": lists,
+        "length": length,
+        "extent": rng.choice([100, 800, 5000]),  # the image's side: small ones are crowded
+        "threshold": rng.choice([0.3, 0.5, 0.7]),
+        "labels": rng.choice([0, 0, 5, 80]),
+    }
+    return shape, Cost(5 * lists * length, lists * (1e-5 + 1e-9 * length**2))
+
+
 _FAMILIES = {
+    "nms": _nms,
     **dict.fromkeys(("deform_conv2d", "taconv2d"), _deform),
     **dict.fromkeys(("roi_align", "pyramid_roi_align", "roi_align_sr"), _roi),
     **dict.fromkeys(("afe", "ccr"), _gated_pointwise),

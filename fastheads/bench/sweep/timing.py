@@ -2,12 +2,13 @@
 
 import statistics
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastheads.bench import measure, suite
+from fastheads.bench import measure, nms, suite
 from fastheads.bench.report import number
 from fastheads.bench.sweep import contests
 from fastheads.bench.sweep.shapes import Case
@@ -39,16 +40,24 @@ def _time_contest(
 ) -> tuple[float, float]:
     leaves = contest.leaves if case.backward else []
     ours, *peers = (_runner(call, leaves) for call in (contest.ours, *contest.peers))
-    error = suite.relative_error(ours(), [result.detach().float() for result in peers[0]()])
+    comparable = nms.survivors if case.op == "nms" else list
+    with contest.around_ours():
+        results = comparable(ours())
+    error = suite.relative_error(
+        results, [result.detach().float() for result in comparable(peers[0]())]
+    )
+    del results
     if not error <= suite.TOLERANCES[getattr(torch, case.dtype)]:
         raise suite.WrongResult(f"fastheads differs by {error:.1e} in {describe(case._asdict())}")
     for peer in peers[1:]:
         peer()
-    estimates = {runner: measure.seconds(runner, device) for runner in (ours, *peers)}
-    times: dict[Runner, list[float]] = {runner: [] for runner in estimates}
+    estimates: dict[Runner, float] = {}
+    times: dict[Runner, list[float]] = {runner: [] for runner in (ours, *peers)}
     while True:
         for runner, taken in times.items():
-            estimates[runner] = measure.burst(runner, device, estimates[runner], ROUND_SECONDS)
+            with contest.around_ours() if runner is ours else nullcontext():
+                estimate = estimates.get(runner) or measure.seconds(runner, device)
+                estimates[runner] = measure.burst(runner, device, estimate, ROUND_SECONDS)
             taken.append(estimates[runner])
         own, *others = map(statistics.median, times.values())
         if len(times[ours]) >= next(count for ratio, count in ROUNDS if min(others) / own > ratio):
