@@ -1,0 +1,31 @@
+train: /shapes/train.json
+val: /shapes/val.json
+val_fraction: 0.0
+images: null
+val_images: null
+out: /runs/faster_rcnn_codh
+model: faster_rcnn_codh
+backbone: test_efficientnet
+pretrained: false
+weights: null
+min_size: 96
+max_size: 96
+epochs: 20
+batch_size: 2
+optimizer: sgd
+lr: 0.01
+flip: true
+precision: auto
+accelerator: cpu
+devices: null
+nodes: null
+workers: null
+seed: 0
+checkpoint_minutes: 0.0
+model_options:
+  channels: 8
+  freeze_backbone: true
+  rois_per_image: 16
+  train_proposals: 30
+  test_proposals: 20
+  max_detections: 5
