@@ -3,9 +3,11 @@
 A match is the index of a box, or NEGATIVE, or IGNORED.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +18,32 @@ from fastheads.models.boxes import centres_and_sizes
 
 NEGATIVE, IGNORED = -1, -2
 FAR_BOX = (-9e4, -9e4, -8e4, -8e4)
+GROUP = 256  # boxes matched at a time. The IoU table of thousands would take gigabytes
 
 # Takes the anchors, an image's boxes, of which there is at least one, and its size.
 Matcher = Callable[[Anchors, Tensor, Size], Tensor]
+
+
+class _Claims(NamedTuple):
+    """For each anchor, the box with the best claim to it, and how good that is."""
+
+    strength: Tensor
+    box: Tensor
+
+    def or_stronger(self, later: "_Claims") -> "_Claims":
+        stronger = later.strength > self.strength
+        return _Claims(*(torch.where(stronger, *pair) for pair in zip(later, self, strict=True)))
+
+
+def _groups(boxes: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each with the index of its first box."""
+    return zip(range(0, len(boxes), GROUP), boxes.split(GROUP), strict=True)
+
+
+def _strongest(claim: Callable[[Tensor], tuple[Tensor, Tensor]], boxes: Tensor) -> _Claims:
+    results = ((first, *claim(group)) for first, group in _groups(boxes))
+    claims = (_Claims(strength, box + first) for first, strength, box in results)
+    return functools.reduce(_Claims.or_stronger, claims)
 
 
 def match_batch(matcher: Matcher, anchors: Anchors, truth: Truth, batch: Batch) -> Tensor:
@@ -45,19 +70,28 @@ class MaxIoU:
         if self.inside_only:
             x1, y1, x2, y2 = anchors.boxes.unbind(1)
             usable &= (x1 >= 0) & (y1 >= 0) & (x2 < size[1]) & (y2 < size[0])
-        ious = anchors.iou(boxes).mul_(usable)
-        best = ious.amax(0)
-        # As floats, since reductions that give indices are many times slower.
-        numbers = torch.arange(1, len(boxes) + 1, dtype=ious.dtype, device=ious.device)[:, None]
-        first_best = len(boxes) - torch.eq(ious, best, out=torch.empty_like(ious)).mul_(
-            numbers.flip(0)
-        ).amax(0)
+        groups = (self._claims(anchors, usable, *group) for group in _groups(boxes))
+        (best, first_best), rescuer = functools.reduce(
+            lambda one, later: (one[0].or_stronger(later[0]), one[1].maximum(later[1])), groups
+        )
         matches = torch.where(
             best >= self.positive, first_best, torch.where(best < self.negative, NEGATIVE, IGNORED)
         )
+        return torch.where(usable, torch.where(rescuer > 0, rescuer - 1, matches), IGNORED).long()
+
+    def _claims(
+        self, anchors: Anchors, usable: Tensor, first: int, boxes: Tensor
+    ) -> tuple[_Claims, Tensor]:
+        """Each anchor's best box, and the number from 1 of the last box that rescues it, or 0."""
+        ious = anchors.iou(boxes).mul_(usable)
+        best, end = ious.amax(0), first + len(boxes)
+        # As floats, since reductions that give indices are many times slower.
+        numbers = torch.arange(first + 1, end + 1, dtype=ious.dtype, device=ious.device)[:, None]
+        is_best = torch.eq(ious, best, out=torch.empty_like(ious))
+        first_best = first + end - is_best.mul_(numbers.flip(0)).amax(0)
         peaks = ious.amax(1, keepdim=True)
         rescuer = ious.eq_(peaks).mul_(numbers * ((peaks >= self.rescue) & (peaks > 0))).amax(0)
-        return torch.where(usable, torch.where(rescuer > 0, rescuer - 1, matches), IGNORED).long()
+        return _Claims(best, first_best), rescuer
 
 
 def distances_to_sides(points: Tensor, boxes: Tensor) -> Tensor:
@@ -74,8 +108,13 @@ def match_fcos(anchors: Anchors, boxes: Tensor, size: Size, centre_sampling: boo
 
     With `centre_sampling`, the point must also be near that box's centre.
     """
-    areas = centres_and_sizes(boxes)[1].prod(1)[:, None, None]
-    matches = []
+    claims = _strongest(lambda group: _fcos_claims(anchors, group, centre_sampling), boxes)
+    return torch.where(claims.strength > -math.inf, claims.box, NEGATIVE)
+
+
+def _fcos_claims(anchors: Anchors, boxes: Tensor, centre_sampling: bool) -> tuple[Tensor, Tensor]:
+    smallness = -centres_and_sizes(boxes)[1].prod(1)[:, None, None]
+    claims = []
     for index, level in enumerate(anchors.levels):
         (left, right), (top, bottom) = sides = [
             (points[:, 0, 0] - boxes[:, axis, None], boxes[:, axis + 2, None] - points[:, 0, 0])
@@ -88,9 +127,9 @@ def match_fcos(anchors: Anchors, boxes: Tensor, size: Size, centre_sampling: boo
         inside = rows[:, :, None] & columns[:, None]
         reach = top.maximum(bottom)[:, :, None].maximum(left.maximum(right)[:, None])
         fits = inside & (reach >= FCOS_RANGES[index]) & (reach <= FCOS_RANGES[index + 1])
-        smallest, which = torch.where(fits, areas, math.inf).flatten(1).min(0)
-        matches.append(torch.where(smallest < math.inf, which, NEGATIVE))
-    return torch.cat(matches)
+        claims.append(torch.where(fits, smallness, -math.inf).flatten(1).max(0))
+    strengths, which = zip(*claims, strict=True)
+    return torch.cat(strengths), torch.cat(which)
 
 
 ATSS_CANDIDATES = 9
@@ -98,6 +137,11 @@ ATSS_CANDIDATES = 9
 
 def match_atss(anchors: Anchors, boxes: Tensor, size: Size) -> Tensor:
     """Of each level's nearest anchors, those inside the box with an IoU of at least mean + std."""
+    best, which = _strongest(lambda group: _atss_claims(anchors, group, size), boxes)
+    return torch.where(anchors.present(size), torch.where(best >= 0, which, NEGATIVE), IGNORED)
+
+
+def _atss_claims(anchors: Anchors, boxes: Tensor, size: Size) -> tuple[Tensor, Tensor]:
     centres = centres_and_sizes(boxes)[0]
     nearest = []
     for level in anchors.levels:
@@ -113,5 +157,4 @@ def match_atss(anchors: Anchors, boxes: Tensor, size: Size) -> Tensor:
     chosen = ious >= ious.mean(1, keepdim=True) + ious.std(1, keepdim=True)
     chosen &= distances_to_sides(points, boxes[:, None]).amin(2) > 0.01
     claims = ious.new_full((len(boxes), len(anchors.boxes)), -1)
-    best, which = claims.scatter_(1, candidates, torch.where(chosen, ious, -1)).max(0)
-    return torch.where(anchors.present(size), torch.where(best >= 0, which, NEGATIVE), IGNORED)
+    return claims.scatter_(1, candidates, torch.where(chosen, ious, -1)).max(0)

@@ -1,0 +1,23 @@
+"""Matching the anchors of an image with very many boxes."""
+
+import pytest
+import torch
+from tiny_runs import BACKBONE
+
+from fastheads.models import create_model, matching
+
+
+@pytest.mark.parametrize("name", ["faster_rcnn", "retinanet", "fcos", "atss"])
+def test_matches_do_not_depend_on_how_boxes_are_grouped(name, monkeypatch):
+    with torch.device("meta"):
+        model = create_model(name, 1, BACKBONE, channels=8)
+    head = model.rpn if name == "faster_rcnn" else model.head
+    anchors = head.grid([torch.empty(1, 1, 256 // s, 256 // s) for s in head.grid.strides])
+    corners = torch.randint(0, 160, (40, 2)).float()
+    boxes = torch.cat([corners, corners + torch.randint(8, 96, (40, 2))], 1).repeat(
+        2, 1
+    )  # with ties
+    at_once = head.matcher(anchors, boxes, (256, 256))
+    monkeypatch.setattr(matching, "GROUP", 7)
+    assert torch.equal(head.matcher(anchors, boxes, (256, 256)), at_once)
+    assert len(at_once.unique()) > 20
