@@ -11,7 +11,13 @@ from comparison import relative_error
 from fastheads.models import create_model, list_models
 from fastheads.models.losses import giou_loss
 
-SMALL = {"backbone": "resnet18", "min_size": 96, "max_size": 128, "channels": 32}
+SMALL = {
+    "backbone": "resnet18",
+    "min_size": 96,
+    "max_size": 128,
+    "channels": 32,
+    "freeze_backbone": True,
+}
 PAPER_MODELS = [name for name in list_models() if name.endswith(("_codh", "_ffad"))]
 
 
@@ -40,7 +46,7 @@ def scenes():
 
 def trainable(name, **options):
     with torch.device("meta"):
-        model = create_model(name, **options)
+        model = create_model(name, freeze_backbone=True, **options)
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 

@@ -5,11 +5,13 @@ from typing import Any
 
 import timm
 import torch
+import torch.nn.functional as F
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 CAFFE_MEAN = (122.7717, 115.9465, 102.9801)  # RGB, of 255
+SMALL_IMAGE = (64, 96)
 
 
 class Backbone(nn.Module):
@@ -29,6 +31,7 @@ class Backbone(nn.Module):
         name: str,
         strides: Sequence[int],
         pretrained: bool,
+        max_size: int,
         frozen: bool = True,
         train_norms: bool = True,
         caffe: bool = False,
@@ -37,9 +40,17 @@ class Backbone(nn.Module):
         # timm would also take the address of a model; a name from a checkpoint must not fetch one.
         if not timm.is_model(name):
             raise ValueError(f"backbone must be the name of a timm model, got {name!r}")
+        try:
+            timm.get_pretrained_cfg(name)
+        except RuntimeError:
+            known = timm.list_pretrained(name.partition(".")[0] + ".*")
+            raise ValueError(
+                f"timm has no backbone {name!r}; of that kind it has {', '.join(known) or 'no weights'}"
+            ) from None
         if caffe and pretrained:
             raise ValueError("caffe_backbone cannot use timm's pretrained weights")
-        self.body = timm.create_model(name, pretrained=pretrained, features_only=True)
+        any_size: Any = {"strict_img_size": False} if name.startswith("swin") else {}
+        self.body = timm.create_model(name, pretrained=pretrained, features_only=True, **any_size)
         reductions = self.body.feature_info.reduction()
         if not set(strides) <= set(reductions):
             raise ValueError(
@@ -47,7 +58,7 @@ class Backbone(nn.Module):
             )
         self.indices = [reductions.index(stride) for stride in strides]
         self.channels = [self.body.feature_info.channels()[index] for index in self.indices]
-        self.frozen = frozen
+        self.frozen, self.strides = frozen, strides
         mean, std = (self.body.pretrained_cfg[key] for key in ("mean", "std"))
         if caffe:
             mean, std = [value / 255 for value in CAFFE_MEAN], [1 / 255] * 3
@@ -55,7 +66,8 @@ class Backbone(nn.Module):
                 block.conv1.stride, block.conv2.stride = block.conv2.stride, block.conv1.stride
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
-        self._freeze(sum(reduction <= 4 for reduction in reductions) if frozen else 0)
+        self.tile, maps = self._probe(name, max_size)
+        self._freeze(maps, sum(reduction <= 4 for reduction in reductions) if frozen else 0)
         for norm in self._norms() if frozen and not train_norms else ():
             norm.requires_grad_(False)
         self.train()
@@ -63,15 +75,28 @@ class Backbone(nn.Module):
     def _norms(self) -> list[nn.Module]:
         return [module for module in self.body.modules() if isinstance(module, BatchNorm)]
 
-    def _freeze(self, early_maps: int) -> None:
-        """Also whatever no output depends on, which would stall DDP. Autograd's graph tells which."""
-        size = (
-            self.body.pretrained_cfg["input_size"][1:]
-            if self.body.pretrained_cfg.get("fixed_input_size")
-            else (64, 64)
+    def _probe(self, name: str, max_size: int) -> tuple[int | None, list[Tensor]]:
+        """The side to whose multiples images must be padded, if any, and the maps of a blank one."""
+        config = self.body.pretrained_cfg
+        side = config["input_size"][-1]
+        trials: list[tuple[int | None, tuple[int, int]]] = [(None, SMALL_IMAGE)]
+        if config.get("fixed_input_size"):
+            trials.append((side, (side, side if max_size <= side else 2 * side)))
+        for tile, size in trials:
+            try:
+                with torch.enable_grad():
+                    return tile, self.body.eval()(self.mean.new_zeros(1, 3, *size))
+            except (AssertionError, RuntimeError, ValueError) as error:
+                failure = error
+        why = (
+            f"it takes no image over {side}x{side}, and max_size is {max_size}"
+            if config.get("fixed_input_size")
+            else "it does not take images of every size"
         )
-        with torch.enable_grad():
-            maps = self.body.eval()(self.mean.new_zeros(1, 3, *size))
+        raise ValueError(f"the backbone {name} is not supported: {why} ({failure})") from failure
+
+    def _freeze(self, maps: list[Tensor], early_maps: int) -> None:
+        """Also whatever no output depends on, which would stall DDP. Autograd's graph tells which."""
         trainable = _leaves([maps[index] for index in self.indices]) - _leaves(maps[:early_maps])
         for parameter in self.body.parameters():
             parameter.requires_grad_(parameter in trainable)
@@ -83,10 +108,19 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
+        height, width = pixels.shape[2:]
+        if self.tile:
+            pixels = F.pad(pixels, (0, -width % self.tile, 0, -height % self.tile))
         maps = self.body(pixels)
         if getattr(self.body, "output_fmt", "NCHW") == "NHWC":
             maps = [level.permute(0, 3, 1, 2) for level in maps]
-        return [maps[index] for index in self.indices]
+        maps = [maps[index] for index in self.indices]
+        if not self.tile:
+            return maps
+        return [
+            level[..., : height // stride, : width // stride]
+            for level, stride in zip(maps, self.strides, strict=True)
+        ]
 
 
 def _leaves(outputs: Sequence[Tensor]) -> set[Tensor]:

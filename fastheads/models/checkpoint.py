@@ -1,6 +1,9 @@
 """Checkpoints: tensors and plain values only, so that loading one runs no code from it."""
 
 import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ def describe(model: Detector) -> Checkpoint:
         "format_version": FORMAT_VERSION,
         "config": model.config,
         "categories": [category._asdict() for category in model.categories],
+        "pixel_range": model.pixel_range,
     }
 
 
@@ -35,15 +39,30 @@ def save(model: Detector, path: str | os.PathLike[str]) -> None:
     write(describe(model) | {"state_dict": model.state_dict()}, Path(path))
 
 
-def read_tensors(path: str | os.PathLike[str]) -> Any:
+@contextmanager
+def reporting_damage(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        return torch.load(path, "cpu", weights_only=True)
+        yield
     except (FileNotFoundError, IsADirectoryError, PermissionError):
         raise
     except Exception as error:  # a damaged archive or pickle raises many kinds
         raise InputError(
             f"{path} is damaged, or is not a checkpoint of tensors and plain values"
         ) from error
+
+
+def _verify_checksums(path: str | os.PathLike[str]) -> None:
+    """torch.load does not. torch.save writes zeros for them if it is told to save the time."""
+    with zipfile.ZipFile(path) as archive:
+        if any(member.CRC for member in archive.infolist()) and (faulty := archive.testzip()):
+            raise zipfile.BadZipFile(f"{faulty} does not match its checksum")
+
+
+def read_tensors(path: str | os.PathLike[str]) -> Any:
+    with reporting_damage(path):
+        if zipfile.is_zipfile(path):  # torch's older form is none
+            _verify_checksums(path)
+        return torch.load(path, "cpu", weights_only=True)
 
 
 def read(path: str | os.PathLike[str]) -> Checkpoint:
@@ -55,6 +74,8 @@ def read(path: str | os.PathLike[str]) -> Checkpoint:
             f"{path} has format version {checkpoint['format_version']}, but this fastheads reads "
             f"version {FORMAT_VERSION}: upgrade it"
         )
+    for key in {"config", "categories", "state_dict"} - checkpoint.keys():
+        raise InputError(f"{path} is damaged: it has no {key}")
     return checkpoint
 
 
@@ -62,6 +83,7 @@ def build(checkpoint: Checkpoint, **options: Any) -> Detector:
     model = create_model(**checkpoint["config"] | options | {"pretrained_backbone": False})
     model.load_state_dict(checkpoint["state_dict"])
     model.categories = [Category(**category) for category in checkpoint["categories"]]
+    model.pixel_range = checkpoint.get("pixel_range")
     return model
 
 

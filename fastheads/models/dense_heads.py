@@ -46,14 +46,16 @@ class Positives(NamedTuple):
     centerness: Tensor  # logits, `[N, 0]` for a head that has none
 
 
+def group_count(channels: int) -> int:
+    return math.gcd(32, channels, max(channels // 8, 1))
+
+
 def _tower(channels: int, norm: bool) -> nn.Sequential:
     layers = []
     for _ in range(4):
         conv = nn.Conv2d(channels, channels, 3, padding=1, bias=not norm)
         reset_normal(0.01, conv)
-        norms = (
-            [nn.GroupNorm(math.gcd(32, channels, max(channels // 8, 1)), channels)] if norm else []
-        )
+        norms = [nn.GroupNorm(group_count(channels), channels)] if norm else []
         layers.append(nn.Sequential(conv, *norms, nn.ReLU(inplace=True)))
     return nn.Sequential(*layers)
 
@@ -65,12 +67,20 @@ class DenseHead(nn.Module):
     learned scale on each level's regression.
     """
 
-    grid: AnchorGrid
     matcher: matching.Matcher
     centerness: str | None
 
-    def __init__(self, channels: int, classes: int, selection: Selection, candidates: int) -> None:
+    def __init__(
+        self,
+        channels: int,
+        classes: int,
+        selection: Selection,
+        candidates: int,
+        *,
+        grid: AnchorGrid,
+    ) -> None:
         super().__init__()
+        self.grid = grid
         self.classes, self.selection, self.candidates = classes, selection, candidates
         self.cls_tower, self.reg_tower = (_tower(channels, bool(self.centerness)) for _ in range(2))
         self.cls = nn.Conv2d(channels, self.grid.per_cell * classes, 3, padding=1)
@@ -182,9 +192,12 @@ def _centerness_losses(
 
 
 class RetinaHead(DenseHead):
-    grid = AnchorGrid(STRIDES, [4 * 2 ** (i / 3) for i in range(3)], (0.5, 1, 2))
     matcher = matching.MaxIoU(0.5, 0.4, 0.0)
     centerness = None
+
+    def __init__(self, *common: Any, anchor_scale: float) -> None:
+        scales = [anchor_scale * 2 ** (i / 3) for i in range(3)]
+        super().__init__(*common, grid=AnchorGrid(STRIDES, scales, (0.5, 1, 2)))
 
     def decode(self, anchors: Tensor, regression: Tensor) -> Tensor:
         return DeltaCoder().decode(anchors, regression)
@@ -196,14 +209,14 @@ class RetinaHead(DenseHead):
 
 
 class FCOSHead(DenseHead):
-    grid = AnchorGrid(STRIDES, (0,), centre=0.5)  # anchors of no size are points
     centerness = "cls"
     FIRST_DISTANCE = (
         20  # pixels. From one pixel, a short run would spend an epoch growing its boxes
     )
 
     def __init__(self, *common: Any, centre_sampling: bool) -> None:
-        super().__init__(*common)
+        points = AnchorGrid(STRIDES, (0,), centre=0.5)  # anchors of no size
+        super().__init__(*common, grid=points)
         self.matcher = functools.partial(matching.match_fcos, centre_sampling=centre_sampling)
         nn.init.constant_(self.reg.get_parameter("bias"), math.log(self.FIRST_DISTANCE))
 
@@ -218,9 +231,11 @@ class FCOSHead(DenseHead):
 
 
 class ATSSHead(DenseHead):
-    grid = AnchorGrid(STRIDES, (8,))
     matcher = staticmethod(matching.match_atss)
     centerness = "reg"
+
+    def __init__(self, *common: Any, anchor_scale: float) -> None:
+        super().__init__(*common, grid=AnchorGrid(STRIDES, (anchor_scale,)))
 
     def decode(self, anchors: Tensor, regression: Tensor) -> Tensor:
         return DeltaCoder(0.1, 0.2).decode(anchors, regression)

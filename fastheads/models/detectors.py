@@ -27,6 +27,8 @@ class Detector(nn.Module):
     categories: list[Category]
     min_size: int
     max_size: int
+    # Black and white in grey image files of over 8 bits, for the commands that read those.
+    pixel_range: tuple[float, float] | None = None
 
     def __init__(self, backbone: Backbone, neck: nn.Module, selection: Selection) -> None:
         super().__init__()

@@ -4,6 +4,7 @@ import collections
 import os
 import re
 import zipfile
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from fastheads.categories import Category
 from fastheads.errors import InputError
-from fastheads.models.checkpoint import read_tensors
+from fastheads.models.checkpoint import read_tensors, reporting_damage
 from fastheads.models.detectors import Detector
-from fastheads.models.zoo import STAGES, base_of, create_model
+from fastheads.models.mmdet_config import Config, read_config
+from fastheads.models.zoo import STAGES, base_of, create_model, default_options
 
 # The first pattern that matches the start of a key renames it. _rename fills in the braces.
 RENAMES = [
@@ -37,13 +39,6 @@ RENAMES = [
     (r"bbox_head\.(?:retina|conv|atss)_(cls|reg)", r"head.\1"),
     (r"bbox_head\.(?:conv|atss)_centerness", "head.centre"),
 ]
-# Settings that change a model's results but not the shapes of its weights.
-UNSUPPORTED = [
-    "norm_on_bbox=True",
-    "centerness_on_reg=True",
-    "LegacyAnchorGenerator",
-    "aligned=False",
-]
 
 
 class _Inert:
@@ -57,26 +52,28 @@ class _Inert:
 
 
 def load_mmdet(
-    path: str | os.PathLike[str], name: str, backbone: str = "resnet50", **options: Any
+    path: str | os.PathLike[str],
+    name: str,
+    backbone: str = "resnet50",
+    *,
+    ignore: Collection[str] = (),
+    **options: Any,
 ) -> Detector:
     """The baseline `name`, with the file's weights and classes, in eval mode.
 
-    Whether the backbone is Caffe's kind comes from the config in the file, or from `caffe_backbone`.
+    The config in the file gives the defaults of `options`. A setting there that would change the
+    detections is refused, unless `ignore` has its name or the start of it, or "config" for all.
     """
     if name != base_of(name):
         raise ValueError(f"mmdetection has only the baselines, such as {base_of(name)}")
+    frozen = {"freeze_backbone": default_options(name)["freeze_backbone"]}
     checkpoint = _read(path)
     meta = checkpoint.get("meta") or {}
-    config = re.sub(r"\s", "", str(meta.get("cfg") or meta.get("config") or "")).replace('"', "'")
-    if setting := next((setting for setting in UNSUPPORTED if setting in config), None):
-        raise InputError(f"{path} was trained with {setting}, which {name} here does not have")
+    config = _config(str(meta.get("cfg") or meta.get("config") or ""), name, ignore, path)
     state = _rename(checkpoint.get("state_dict", checkpoint), name)
-    if "caffe_backbone" not in options:
-        if not config and name == "fcos":
-            raise InputError(
-                f"{path} has no config, and FCOS comes in both kinds: pass caffe_backbone"
-            )
-        options["caffe_backbone"] = "style='caffe'" in config
+    options = frozen | config.options | options
+    if "caffe_backbone" not in options and name == "fcos":
+        raise InputError(f"{path} has no config, and FCOS comes in both kinds: pass caffe_backbone")
 
     classifier = state.get("roi_heads.stages.0.cls.bias" if name in STAGES else "head.cls.bias")
     if classifier is None:
@@ -88,8 +85,9 @@ def load_mmdet(
     )
     model = create_model(name, classes, backbone, **options)
     state |= _normalisation(config, model)
-    if "to_rgb=False" in config or (not config and options["caffe_backbone"]):
-        state["backbone.body.conv1.weight"] = state["backbone.body.conv1.weight"].flip(1)
+    stem = "backbone.body.conv1.weight"
+    if stem in state and (model.config["caffe_backbone"] if config.rgb is None else not config.rgb):
+        state[stem] = state[stem].flip(1)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
@@ -100,13 +98,28 @@ def load_mmdet(
     return model.eval()
 
 
+def _config(text: str, name: str, ignore: Collection[str], path: str | os.PathLike[str]) -> Config:
+    ignore = [ignore] if isinstance(ignore, str) else ignore
+    try:
+        config = read_config("" if "config" in ignore else text, name, ignore)
+    except ValueError as error:
+        raise InputError(
+            f"cannot read the config in {path}: {error}. ignore=['config'] assumes the usual settings"
+        ) from error
+    if config.unsupported:
+        listed = ", ".join(f"{key}={value!r}"[:120] for key, value in config.unsupported.items())
+        raise InputError(
+            f"{path} was trained with settings that {name} here does not have: {listed[:1000]}. "
+            "To load it with other detections than mmdetection's, name them in `ignore`"
+        )
+    return config
+
+
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Training state in these files names mmengine's and numpy's classes. None of them is loaded."""
-    named = (
-        torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        if zipfile.is_zipfile(path)
-        else []
-    )
+    with reporting_damage(path):
+        zipped = zipfile.is_zipfile(path)
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
     stand_ins: list[Any] = [
         (collections.OrderedDict if name.endswith("Dict") else _Inert, name) for name in named
     ]
@@ -135,13 +148,13 @@ def _rename(state: dict[str, Tensor], name: str) -> dict[str, Tensor]:
     return renamed
 
 
-def _normalisation(config: str, model: Detector) -> dict[str, Tensor]:
+def _normalisation(config: Config, model: Detector) -> dict[str, Tensor]:
     """The config's pixel mean and deviation, as RGB from 0 to 1, or else the backbone's usual ones."""
     state = {}
     for key in ("mean", "std"):
         values = getattr(model.backbone, key)
-        if found := re.findall(rf"\b{key}=\[([\d.]+),([\d.]+),([\d.]+),?\]", config):
-            values = torch.tensor([float(number) for number in found[-1]]).view(3, 1, 1) / 255
-            values = values.flip(0) if "to_rgb=False" in config else values
+        if (stated := getattr(config, key)) is not None:
+            values = torch.tensor(stated).view(3, 1, 1) / 255
+            values = values.flip(0) if config.rgb is False else values
         state[f"backbone.{key}"] = values
     return state

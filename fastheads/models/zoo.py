@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -53,7 +54,7 @@ def _keyword_defaults(constructor: Callable[..., Any]) -> Options:
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
-def default_options(name: str) -> Options:
+def default_options(name: str, loaded_backbone: bool = True) -> Options:
     """Every option that the named detector takes."""
     if name not in list_models():
         raise ValueError(f"there is no model {name!r}; the models are {', '.join(list_models())}")
@@ -62,7 +63,7 @@ def default_options(name: str) -> Options:
         "min_size": 800,
         "max_size": 1333,
         "channels": 256,
-        "freeze_backbone": True,
+        "freeze_backbone": loaded_backbone,  # random weights are not worth keeping
         "caffe_backbone": False,
         "score_threshold": 0.05,
         "nms_threshold": 0.6 if base == "atss" else 0.5,
@@ -71,7 +72,6 @@ def default_options(name: str) -> Options:
     }
     if base in STAGES:
         options |= {
-            "anchor_scale": 8,
             "train_candidates": 2000,
             "train_proposals": 2000 if base == "cascade_rcnn" else 1000,
             "test_proposals": 1000,
@@ -79,6 +79,8 @@ def default_options(name: str) -> Options:
         }
     if base == "fcos":
         options["centre_sampling"] = False
+    else:
+        options["anchor_scale"] = 4.0 if base == "retinanet" else 8.0
     if name != base:
         options |= _keyword_defaults(CODHHead if base in STAGES else FFAD)
     if name == "cascade_rcnn_codh":
@@ -94,7 +96,7 @@ def create_model(
     **options: Any,
 ) -> Detector:
     """One of `list_models()`, on a timm backbone. docs/detectors.md lists the options."""
-    options = _complete(options, default_options(name), name)
+    options = complete_options(name, options, bool(pretrained_backbone))
     if not isinstance(num_classes, int) or num_classes < 1:
         raise ValueError(f"num_classes must be at least 1, got {num_classes!r}")
     base = base_of(name)
@@ -102,6 +104,7 @@ def create_model(
         backbone,
         (4, 8, 16, 32) if base in STAGES else (8, 16, 32),
         pretrained_backbone,
+        options["max_size"],
         frozen=options["freeze_backbone"],
         train_norms=base != "fcos",
         caffe=options["caffe_backbone"],
@@ -121,7 +124,9 @@ def create_model(
     return model
 
 
-def _complete(given: Options, defaults: Options, name: str) -> Options:
+def complete_options(name: str, given: Options, loaded_backbone: bool = True) -> Options:
+    """Checks the given options, and adds the defaults."""
+    defaults = default_options(name, loaded_backbone)
     optional = ("alpha", "beta", "eca_kernel_size", "deform_after")
     for key, value in given.items():
         if key not in defaults:
@@ -131,7 +136,10 @@ def _complete(given: Options, defaults: Options, name: str) -> Options:
         kind = float if key == "beta" else type(defaults[key])
         if type(value) not in ((int, float) if kind is float else (kind,)):
             raise TypeError(f"{key} must be of type {kind.__name__}, got {value!r}")
-        if (kind is int and value < 1) or (kind is float and not 0 <= value <= 1):
+        if key == "anchor_scale":
+            if not 0 < value < math.inf:
+                raise ValueError(f"anchor_scale must be above 0, got {value}")
+        elif (kind is int and value < 1) or (kind is float and not 0 <= value <= 1):
             raise ValueError(
                 f"{key} must be {'at least 1' if kind is int else 'from 0 to 1'}, got {value}"
             )
@@ -195,6 +203,6 @@ def _one_stage(
         )
     else:
         neck = FFAD(backbone.channels, channels, **_pick(options, FFAD))
-    own = {"centre_sampling": options["centre_sampling"]} if base == "fcos" else {}
+    own = _pick(options, DENSE_HEADS[base])
     head = DENSE_HEADS[base](channels, classes, selection, options["test_candidates"], **own)
     return OneStage(backbone, neck, head)
