@@ -231,7 +231,7 @@ def test_exif_rotation(tmp_path):
     exif[0x0112] = 6  # the stored left edge is the top
     image.save(tmp_path / "x.jpg", exif=exif)
     pixels = images.read_image(tmp_path / "x.jpg")
-    assert images.read_size(tmp_path / "x.jpg") == (16, 32) and pixels.shape == (3, 32, 16)
+    assert images.survey(tmp_path / "x.jpg").size == (16, 32) and pixels.shape == (3, 32, 16)
     assert pixels[:, :14].min() > 240 and pixels[:, 18:].max() < 15
 
 

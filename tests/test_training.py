@@ -160,7 +160,7 @@ cli.main(sys.argv[1:])
 """
 
 
-@pytest.mark.parametrize("call", [1, 7], ids=["before any checkpoint", "in the second epoch"])
+@pytest.mark.parametrize("call", [1, 8], ids=["before any checkpoint", "in the second epoch"])
 def test_a_run_killed_while_saving_resumes_to_the_same_weights(run, data, tmp_path, call):
     command = [
         sys.executable,

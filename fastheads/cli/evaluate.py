@@ -2,16 +2,17 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
-from fastheads.cli.options import add_device, device_of, positive_int
+from fastheads.cli.options import ANNOTATIONS, add_device, add_levels, device_of, positive_int
 from fastheads.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--annotations", type=Path, required=True, help="COCO JSON or Global Wheat CSV")
+    add("--annotations", type=Path, required=True, help=ANNOTATIONS)
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--checkpoint", type=Path, help="a model to run on the images")
     source("--detections", type=Path, help="a COCO results file")
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         help="of an image; default: 100, or a checkpoint's higher limit",
     )
+    add_levels(parser)
     add_device(parser)
     add("--json", action="store_true", help="print an object of fractions")
 
@@ -37,14 +39,16 @@ def run(options: argparse.Namespace) -> None:
         annotations = usable(read_annotations(options.annotations))
         results = evaluation.read_results(options.detections, annotations)
     else:
+        from fastheads.data.levels import stated_range
         from fastheads.models import load
         from fastheads.training.inference import detect_in
 
         device = device_of(options.device)
-        dataset, model = (
-            DetectionSet.read(options.annotations, options.images),
-            load(options.checkpoint).to(device),
-        )
+        pixel_range = stated_range(options.black_level, options.white_level)
+        model = load(options.checkpoint).to(device)
+        dataset = DetectionSet.read(options.annotations, options.images)
+        dataset.pixel_range = pixel_range or model.pixel_range
+        dataset.check_contrast()
         limit = model.selection.max_detections = options.max_detections or max(
             limit, model.selection.max_detections
         )
@@ -52,6 +56,14 @@ def run(options: argparse.Namespace) -> None:
         labels = evaluation.label_map(model.categories, annotations)
         results = detect_in(
             model, dataset, range(len(dataset)), labels, 4 * (device.type == "cuda"), True
+        )
+    counts = annotations.objects_per_image()
+    if counts.max() > limit:
+        print(
+            f"{(counts > limit).sum()} images have more boxes than the limit of {limit} detections, "
+            f"which can lower the scores. {annotations.file_names[counts.argmax()]} has "
+            f"{counts.max()}; --max-detections raises the limit",
+            file=sys.stderr,
         )
     scores = evaluation.score(annotations, results, limit)
     print(json.dumps(scores, indent=1) if options.json else _as_text(scores))

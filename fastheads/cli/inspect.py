@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fastheads.cli.options import ANNOTATIONS
 from fastheads.data.reading import read_annotations
 from fastheads.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", type=Path, help="COCO JSON or Global Wheat CSV; no images are needed"
-    )
+    parser.add_argument("file", type=Path, help=f"{ANNOTATIONS}; no images are needed")
     parser.add_argument("--json", action="store_true", help="print an object")
 
 
@@ -21,7 +20,7 @@ def run(options: argparse.Namespace) -> None:
     stated = read_annotations(options.file)
     clean = stated.cleaned()
     objects = clean.keeping(~clean.crowd)
-    per_image = np.bincount(objects.images, minlength=len(clean.image_ids))
+    per_image = clean.objects_per_image()
     per_class = np.bincount(objects.labels, minlength=len(clean.categories)).tolist()
     try:
         clean.require_objects()

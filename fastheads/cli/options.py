@@ -6,6 +6,8 @@ import torch
 
 from fastheads.errors import InputError
 
+ANNOTATIONS = "COCO JSON or Global Wheat CSV, or a folder that holds one"
+
 
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -21,6 +23,15 @@ def fraction(text: str) -> float:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
+
+
+def add_levels(parser: argparse.ArgumentParser) -> None:
+    for colour in ("black", "white"):
+        parser.add_argument(
+            f"--{colour}-level",
+            type=float,
+            help=f"{colour} in grey images of over 8 bits; default: the checkpoint's",
+        )
 
 
 def device_of(name: str | None) -> torch.device:

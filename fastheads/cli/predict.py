@@ -1,16 +1,12 @@
 """Detect objects in image files or folders, and draw them."""
 
 import argparse
-import json
 import sys
 from pathlib import Path
-from typing import Any
 
-from fastheads.cli.options import add_device, device_of, fraction, positive_int
+from fastheads.cli.options import add_device, add_levels, device_of, fraction, positive_int
 from fastheads.errors import InputError
-from fastheads.files import new_folder, replacing
-
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm")
+from fastheads.files import new_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--annotations",
         type=Path,
-        help="take the image ids from this file; by default they are the paths",
+        help="take the ids of images and classes from this file; default: the paths, and the model's",
     )
     add(
         "--threshold",
@@ -31,82 +27,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-detections", type=positive_int, help="of an image; default: the checkpoint's")
     add("--no-draw", action="store_true", help="write only detections.json")
+    add_levels(parser)
     add_device(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from fastheads.data.drawing import draw
     from fastheads.data.images import read_image
+    from fastheads.data.interruption import Interruption, exit_status
+    from fastheads.data.levels import stated_range
+    from fastheads.data.predictions import Predictions, images_to_read
+    from fastheads.data.progress import progress_bar
+    from fastheads.data.reading import read_annotations
     from fastheads.models import load
     from fastheads.training.inference import as_xywh, detect
-    from fastheads.training.progress import progress_bar
 
-    paths = _image_files(options.inputs)
-    ids = _image_ids(paths, options.annotations)
+    annotations = read_annotations(options.annotations) if options.annotations else None
+    image_ids = images_to_read(options.inputs, annotations)
     model = load(options.checkpoint).to(device_of(options.device))
     model.selection.max_detections = options.max_detections or model.selection.max_detections
+    pixel_range = stated_range(options.black_level, options.white_level) or model.pixel_range
+    predictions = Predictions(model.categories, annotations)
     folder = new_folder(options.out, Path("runs/predict"))
-    results, failures, drawn = [], 0, set()
-    for path in (bar := progress_bar(paths, "predicting")):
+    done, failures = 0, 0
+    with Interruption() as interruption:
         try:
-            pixels = read_image(path)
-        except InputError as error:  # the other images are still worth having
-            failures += 1
-            bar.write(str(error), sys.stderr)
-            continue
-        found = detect(model, pixels)
-        for box, label, score in zip(
-            as_xywh(found["boxes"]), found["labels"], found["scores"], strict=True
-        ):
-            category = model.categories[label]
-            entry = {
-                "image_id": ids[path],
-                "category_id": category.id,
-                "bbox": box.round(3).tolist(),
-            }
-            results.append(
-                entry
-                | {"score": score.item(), "file_name": str(path), "category_name": category.name}
-            )
-        if not options.no_draw:
-            names = (
-                f"{path.stem}{f'-{copy}' * (copy > 1)}.jpg" for copy in range(1, len(paths) + 1)
-            )
-            drawn.add((name := next(name for name in names if name.lower() not in drawn)).lower())
-            draw(pixels, found, model.categories, options.threshold).save(folder / name, quality=90)
-    with replacing(folder / "detections.json") as stream:
-        stream.write(json.dumps(results).encode())
-    print(f"{len(results)} detections in {len(paths) - failures} images, written to {folder}")
+            for path, ids in (bar := progress_bar(image_ids.items(), "predicting")):
+                if interruption.signal:
+                    bar.write(f"Interrupted before {path}", sys.stderr)
+                    sys.exit(exit_status(interruption.signal))
+                try:
+                    pixels = read_image(path, pixel_range)
+                    found = detect(model, pixels)
+                    predictions.add(path, ids, as_xywh(found["boxes"]), found)
+                    done += 1
+                    if not options.no_draw:
+                        predictions.draw(path, pixels, found, options.threshold, folder)
+                except Exception as error:  # the other images are still worth having
+                    failures += 1
+                    named = isinstance(error, InputError)
+                    bar.write(str(error) if named else f"{path}: {error!r}", sys.stderr)
+        finally:
+            predictions.write(folder / "detections.json")
+            print(f"{len(predictions.entries)} detections in {done} images, written to {folder}")
     if failures:
-        raise InputError(f"{failures} of {len(paths)} images could not be read")
-
-
-def _image_files(inputs: list[Path]) -> list[Path]:
-    from fastheads.data.reading import files_under
-
-    paths = []
-    for given in inputs:
-        if not given.exists():
-            raise InputError(f"{given} does not exist")
-        found = (
-            [path for path in files_under(given) if path.suffix.lower() in SUFFIXES]
-            if given.is_dir()
-            else [given]
-        )
-        if not found:
-            raise InputError(f"{given} has no images")
-        paths += found
-    return list(dict.fromkeys(paths))
-
-
-def _image_ids(paths: list[Path], annotation_file: Path | None) -> dict[Path, Any]:
-    from fastheads.data.reading import images_by_name, read_annotations
-
-    if annotation_file is None:
-        return {path: str(path) for path in paths}
-    annotations = read_annotations(annotation_file)
-    by_name = images_by_name(annotations)
-    for path in paths:
-        if path.name not in by_name:
-            raise InputError(f"{annotation_file} does not have exactly one image named {path.name}")
-    return {path: annotations.image_ids[by_name[path.name]] for path in paths}
+        what = "read" if failures == len(image_ids) - done else "read or drawn"
+        raise InputError(f"{failures} of {len(image_ids)} images could not be {what}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fastheads.errors import InputError
-from fastheads.training.options import FIELDS, Options, parse_value, read_file
+from fastheads.training.options import FIELDS, Options, parse_value, parse_yaml, read_file
 
 # What may differ when a run is resumed: where its files and devices are, and how long it goes on.
 RESUMABLE = {
@@ -45,15 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.set:
         flags["model_options"] = dict(map(_model_option, arguments.set))
     flags = {name: parse_value(name, value) for name, value in flags.items()}
-    given = [read_file(arguments.config) if arguments.config else {}, flags]
-    if arguments.resume:
-        options = _resumed(arguments.resume, given)
-    elif Options.of(*given).train is None:
-        if any(layer.get(key) for layer in given for key in ("val", "images", "val_images")):
-            raise InputError("--train must name the annotation file for these images")
-        options = Options.of(read_file("shapes"), *given)
-    else:
-        options = Options.of(*given)
+    given = [{} if arguments.config is None else read_file(arguments.config), flags]
+    options = _resumed(arguments.resume, given) if arguments.resume else _new(given)
 
     from fastheads.models import list_models
     from fastheads.training.loop import train
@@ -72,11 +65,24 @@ def _model_option(text: str) -> tuple[str, Any]:
     if not equals:
         raise InputError(f"--set takes NAME=VALUE, got {text!r}")
     try:
-        return name, value if value.startswith("{") else yaml.safe_load(
-            value
-        )  # a placement has braces
-    except yaml.YAMLError:
+        # A placement has braces.
+        return name, value if value.startswith("{") else parse_yaml(value, f"--set {name}")
+    except (yaml.YAMLError, ValueError, RecursionError):
         return name, value
+
+
+def _new(given: list[dict[str, Any]]) -> Options:
+    options, defaults = Options.of(*given), []
+    if options.train is None:
+        if options.val or options.images or options.val_images:
+            raise InputError("--train must name the annotation file for these images")
+        defaults.append(read_file("shapes"))
+    if options.weights:
+        from fastheads.training.setup import options_of_checkpoint
+
+        chosen = any("model" in layer for layer in given)
+        defaults.append(options_of_checkpoint(options.weights, options.model if chosen else None))
+    return Options.of(*defaults, *given)
 
 
 def _resumed(path: Path, given: list[dict[str, Any]]) -> Options:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from fastheads.categories import Category, Id
+from fastheads.data import coco_boxes
 from fastheads.data.annotations import Annotations
 from fastheads.errors import InputError
 
 Records = list[dict[str, Any]]
-NO_BOX = [np.nan] * 4
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 def _without_mask(record: dict[str, Any]) -> dict[str, Any]:
     """Masks are most of a file, and dropping each as it is parsed saves most of the memory."""
-    if record.get("bbox"):
+    if coco_boxes.has_box(record):
         record.pop("segmentation", None)
     return record
 
@@ -128,7 +128,16 @@ def _convert(document: Any, path: Path) -> Annotations:
         "the size of images[{}]",
         path,
     )
-    return Annotations(
+    boxes = numbers(list(map(coco_boxes.stated_box, records)), 4, "annotations[{}].bbox", path)
+    rotated = coco_boxes.upright(boxes, records, path)
+    # CVAT keeps a track's box on a frame that the object has left.
+    outside = np.array([coco_boxes.attribute(r, "outside") is True for r in records], bool)
+    boxes[outside] = np.nan
+    areas, crowd, ignore = (
+        numbers([record.get(key) for record in records], None, f"annotations[{{}}].{key}", path)
+        for key in ("area", "iscrowd", "ignore")
+    )
+    annotations = Annotations(
         path,
         [
             Category(c["id"], str(c.get("name") or c["id"]))
@@ -143,26 +152,9 @@ def _convert(document: Any, path: Path) -> Annotations:
         np.where((sizes > 0).all(1, keepdims=True), sizes, np.nan),
         look_up(records, "image_id", index_of(image_ids, "images", path), path),
         np.append(is_class.cumsum() - 1, -1)[labels],
-        numbers(
-            [record.get("bbox") or _outline(record) for record in records],
-            4,
-            "annotations[{}].bbox",
-            path,
-        ),
-        numbers([record.get("area") for record in records], None, "annotations[{}].area", path),
-        numbers(
-            [record.get("iscrowd") for record in records], None, "annotations[{}].iscrowd", path
-        )
-        > 0,
+        boxes,
+        areas,
+        (crowd > 0) | (ignore > 0),
     )
-
-
-def _outline(record: dict[str, Any]) -> Sequence[float]:
-    """The box around a polygon, for the tools that leave `bbox` out."""
-    try:
-        points = np.concatenate([np.array(part, float) for part in record["segmentation"]]).reshape(
-            -1, 2
-        )
-        return [*points.min(0), *np.ptp(points, 0)]
-    except (KeyError, TypeError, ValueError):
-        return NO_BOX
+    annotations.problems["rotated boxes replaced by the upright ones around them"] = rotated
+    return annotations

@@ -1,7 +1,8 @@
 """Images with their targets, and the loader that feeds them to a model."""
 
+import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +12,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fastheads.data.annotations import Annotations
-from fastheads.data.images import read_image
-from fastheads.data.reading import read_annotations, with_images
+from fastheads.data.finding import ImageFinder
+from fastheads.data.images import Survey, read_image, survey_all
+from fastheads.data.interruption import leave_signals_to_parent
+from fastheads.data.levels import DIM, FLAT, Levels, PixelRange
+from fastheads.data.reading import default_image_folder, read_annotations
 from fastheads.errors import InputError
 
 logger = logging.getLogger("fastheads")
 Request = tuple[int, bool]  # an image's index, and whether to mirror it
+Surveyor = Callable[[Sequence[Path]], list[Survey]]
 
 
 class Sample(NamedTuple):
@@ -29,19 +34,44 @@ class Sample(NamedTuple):
 class DetectionSet(Dataset[Any]):
     """Cleaned annotations and their image files. Crowds are left out of the targets."""
 
-    def __init__(self, annotations: Annotations, paths: Sequence[Path]) -> None:
-        self.annotations, self.paths = annotations, paths
+    def __init__(
+        self, annotations: Annotations, paths: Sequence[Path], levels: Sequence[Levels | None]
+    ) -> None:
+        self.annotations, self.paths, self.levels = annotations, paths, levels
+        self.pixel_range: PixelRange | None = None
         objects = np.flatnonzero(~annotations.crowd)
         self.rows = objects[annotations.images[objects].argsort(kind="stable")]
         self.starts = annotations.images[self.rows].searchsorted(np.arange(len(paths) + 1))
 
     @staticmethod
-    def read(path: Path, images: Path | None, warn: bool = True) -> "DetectionSet":
-        annotations, paths = with_images(read_annotations(path), images)
-        return DetectionSet(usable(annotations, warn), paths)
+    def read(
+        path: Path, images: Path | None, warn: bool = True, surveyor: Surveyor = survey_all
+    ) -> "DetectionSet":
+        """Every image is found and decoded, so that none fails later."""
+        annotations = read_annotations(path)
+        finder = ImageFinder([images or default_image_folder(path)])
+        paths = finder.require_all(annotations.file_names)
+        surveys = surveyor(paths)
+        annotations = _with_true_sizes(annotations, paths, [survey.size for survey in surveys])
+        return DetectionSet(usable(annotations, warn), paths, [survey.levels for survey in surveys])
 
     def subset(self, chosen: np.ndarray) -> "DetectionSet":
-        return DetectionSet(self.annotations.of_images(chosen), [self.paths[i] for i in chosen])
+        paths, levels = [self.paths[i] for i in chosen], [self.levels[i] for i in chosen]
+        return DetectionSet(self.annotations.of_images(chosen), paths, levels)
+
+    def check_contrast(self) -> None:
+        """Refuses a `pixel_range` that blanks the best image with objects, or flattens any."""
+        shown = [
+            (levels, self.paths[index])
+            for index in np.flatnonzero(self.annotations.objects_per_image()).tolist()
+            if (levels := self.levels[index])
+        ]
+        for levels, path in shown:
+            levels.check(path, self.pixel_range, FLAT)
+        for adjustable in (True, False):
+            if alike := [pair for pair in shown if pair[0].adjustable == adjustable]:
+                levels, path = max(alike, key=lambda pair: pair[0].high - pair[0].low)
+                levels.check(path, self.pixel_range, DIM)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -50,7 +80,7 @@ class DetectionSet(Dataset[Any]):
         """An error is returned: raised in a worker, it would come back wrapped in a traceback."""
         index, mirror = request
         try:
-            pixels = read_image(self.paths[index])
+            pixels = read_image(self.paths[index], self.pixel_range, check=False)
         except InputError as error:
             return error
         rows = self.rows[self.starts[index] : self.starts[index + 1]]
@@ -68,13 +98,33 @@ class DetectionSet(Dataset[Any]):
         self, batches: Sequence[list[Request]], workers: int, pin: bool = False
     ) -> Iterator[list[Sample]]:
         loader = DataLoader(
-            self, batch_sampler=batches, num_workers=workers, collate_fn=list, pin_memory=pin
+            self,
+            batch_sampler=batches,
+            num_workers=workers,
+            collate_fn=list,
+            pin_memory=pin,
+            worker_init_fn=leave_signals_to_parent,
         )
         for samples in loader:
             for sample in samples:
                 if isinstance(sample, InputError):
                     raise sample
             yield samples
+
+
+def _with_true_sizes(
+    annotations: Annotations, paths: Sequence[Path], upright_sizes: Sequence[tuple[int, int]]
+) -> Annotations:
+    sizes = np.array(upright_sizes, float).reshape(-1, 2)
+    differs = (np.abs(sizes - annotations.sizes) > 0.5).any(1) & (not annotations.sizes_are_assumed)
+    for index in differs.nonzero()[0]:
+        (width, height), (stated_width, stated_height) = sizes[index], annotations.sizes[index]
+        raise InputError(
+            f"{paths[index]} is {width:.0f}x{height:.0f} when upright, but {annotations.path} says "
+            f"{stated_width:.0f}x{stated_height:.0f}: its boxes would not fit. Was it resized, or "
+            "labelled without its EXIF rotation?"
+        )
+    return dataclasses.replace(annotations, sizes=sizes, sizes_are_assumed=False)
 
 
 def usable(annotations: Annotations, warn: bool = True) -> Annotations:

@@ -2,11 +2,15 @@
 
 import colorsys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from torch import Tensor
 
 from fastheads.categories import Category
+from fastheads.data.images import OWN_MARK
+
+MAX_JPEG_SIDE = 65500
 
 
 def colour_of(label: int) -> tuple[int, ...]:
@@ -24,7 +28,7 @@ def draw(
 ) -> Image.Image:
     """The `[3, H, W]` uint8 image, with the detections from `threshold` up. The best is on top."""
     image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
-    pen, size = ImageDraw.Draw(image), max(10, max(image.size) // 50)
+    pen, size = ImageDraw.Draw(image), max(10, min(max(image.size) // 50, min(image.size) // 8))
     font = ImageFont.load_default(size)
     rows = zip(*(detections[key].tolist() for key in ("scores", "labels", "boxes")), strict=True)
     for score, label, box in sorted(row for row in rows if row[0] >= threshold):
@@ -35,3 +39,13 @@ def draw(
         pen.rectangle((x, y, x + length, y + size + 2), fill=colour_of(label))
         pen.text((x + 2, y), caption, "white", font)
     return image
+
+
+def save(image: Image.Image, folder: Path, stem: str) -> None:
+    """As a JPEG if it fits in one, and marked, so that it is never taken for a photograph."""
+    if max(image.size) <= MAX_JPEG_SIDE:
+        image.save(folder / f"{stem}.jpg", quality=90, comment=OWN_MARK)
+    else:
+        text = PngImagePlugin.PngInfo()
+        text.add_text("Comment", OWN_MARK)
+        image.save(folder / f"{stem}.png", pnginfo=text)

@@ -3,21 +3,23 @@
 import contextlib
 import io
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastheads.categories import Category
 from fastheads.data import coco
-from fastheads.data.annotations import Annotations
-from fastheads.data.reading import base_name, check_file_size, images_by_name
+from fastheads.data.annotations import Annotations, within_one_pixel
+from fastheads.data.finding import ImageFinder
+from fastheads.data.reading import check_file_size
 from fastheads.errors import InputError
 
 logger = logging.getLogger("fastheads")
 Scores = dict[str, Any]
+OWN_IDS = "predict --annotations writes that file's ids"
 
 
 class Results(NamedTuple):
@@ -34,6 +36,10 @@ class Results(NamedTuple):
         return Results(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 
+def _plain(name: Any) -> str:
+    return " ".join(str(name).casefold().split())
+
+
 def label_map(
     categories: Sequence[Category], annotations: Annotations, warn: bool = True
 ) -> np.ndarray:
@@ -41,8 +47,10 @@ def label_map(
     theirs = annotations.categories
     by_name = {category.name: label for label, category in enumerate(theirs)}
     exact = {category: label for label, category in enumerate(theirs)}  # tells equal names apart
+    uses = Counter(_plain(c.name) for c in theirs) | Counter(_plain(c.name) for c in categories)
+    loosely = {_plain(c.name): label for label, c in enumerate(theirs) if uses[_plain(c.name)] == 1}
     labels = np.array(
-        [exact.get(category, by_name.get(category.name, -1)) for category in categories]
+        [exact.get(c, by_name.get(c.name, loosely.get(_plain(c.name), -1))) for c in categories]
     )
     if (labels < 0).all():
         raise InputError(
@@ -61,12 +69,7 @@ def read_results(path: Path, annotations: Annotations) -> Results:
     """A COCO results file. Where an entry has a `file_name` and no known id, that finds its image."""
     check_file_size(path)
     records = coco.records_of(coco.read_json(path), "detections", path)
-    images = coco.look_up(
-        records, "image_id", coco.index_of(annotations.image_ids, "images", path), path
-    )
-    by_name = images_by_name(annotations)
-    for row in np.flatnonzero(images < 0):
-        images[row] = by_name.get(base_name(str(records[row].get("file_name"))), -1)
+    images = _images_of(records, annotations, path)
     ids = [category.id for category in annotations.categories]
     labels = coco.look_up(records, "category_id", coco.index_of(ids, "categories", path), path)
     boxes = coco.numbers(
@@ -78,11 +81,53 @@ def read_results(path: Path, annotations: Annotations) -> Results:
     for key, found in (("image_id", images), ("category_id", labels)):
         for row in np.flatnonzero(found < 0):
             raise InputError(
-                f"{path}: detection {row} has the {key} {records[row].get(key)!r}, which {annotations.path} lacks"
+                f"{path}: detection {row} has the {key} {records[row].get(key)!r}, which {annotations.path} lacks. {OWN_IDS}"
             )
     for row in np.flatnonzero(~np.isfinite(np.column_stack([boxes, scores])).all(1)):
         raise InputError(f"{path}: detection {row} needs a finite bbox and score")
+    if len(boxes) and within_one_pixel(boxes).all():
+        raise InputError(f"{path}: the boxes look like fractions, but must be in pixels")
+    names = [_plain(category.name) for category in annotations.categories]
+    for number, (record, label) in enumerate(zip(records, labels.tolist(), strict=True)):
+        if (name := record.get("category_name")) is not None and _plain(name) != names[label]:
+            raise InputError(
+                f"{path}: detection {number} is a {name!r} with the category_id {ids[label]!r}, but in "
+                f"{annotations.path} that id is {annotations.categories[label].name!r}. {OWN_IDS}"
+            )
     return Results(images, labels, boxes, scores)
+
+
+def _images_of(records: coco.Records, annotations: Annotations, path: Path) -> np.ndarray:
+    """Each detection's image, or -1. Its `image_id` and its `file_name` must agree."""
+    listed = annotations.file_names
+    images = coco.look_up(
+        records, "image_id", coco.index_of(annotations.image_ids, "images", path), path
+    )
+    file_names = {str(record["file_name"]) for record in records if record.get("file_name")}
+    if not file_names:
+        return images
+    files = {name: Path(name.replace("\\", "/")) for name in sorted(file_names)}
+    images_of = defaultdict(list)
+    for image, file in enumerate(ImageFinder(files=list(files.values())).find_all(listed)):
+        images_of[file].append(image)
+    for row, record in enumerate(records):
+        if not (name := str(record.get("file_name") or "")):
+            continue
+        image, named = images[row], images_of[files[name]]
+        if image < 0:
+            images[row] = named[0] if len(named) == 1 else -1
+        elif (
+            image not in named and listed[image] and (named or _stem(name) != _stem(listed[image]))
+        ):
+            raise InputError(
+                f"{path}: detection {row} is in {name!r} with the image_id {record['image_id']!r}, "
+                f"but in {annotations.path} that id is {listed[image]!r}. {OWN_IDS}"
+            )
+    return images
+
+
+def _stem(file_name: str) -> str:
+    return PureWindowsPath(file_name).stem.lower()
 
 
 def _coco_index(annotations: Annotations, **columns: np.ndarray) -> Any:

@@ -1,20 +1,22 @@
-"""Reads an annotation file in any format, and finds its images."""
+"""Finds a data set's annotation file, and reads it in any format."""
 
-import dataclasses
-import functools
-import os
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path, PureWindowsPath
-
-import numpy as np
+import mmap
+import re
+from pathlib import Path
 
 from fastheads.data import coco, wheat
 from fastheads.data.annotations import Annotations
 from fastheads.errors import InputError
+from fastheads.files import files_under
 
 MAX_FILE_BYTES = 2 << 30
+TABLES = (".csv", ".tsv", ".txt")
+# The first bytes of the formats that people bring and that are not read, by file suffix.
+OTHER_FORMATS = {
+    "YOLO": ((".txt", ".yaml", ".yml"), rb"\A\W*\d+(?:[ \t]+-?[\d.]+(?:e-\d+)?){4}|^(?:names|nc):"),
+    "Pascal VOC": ((".xml",), rb"<annotation[\s>]"),
+    "CVAT XML": ((".xml",), rb"<annotations[\s>]"),
+}
 
 
 def check_file_size(path: Path) -> None:
@@ -23,93 +25,51 @@ def check_file_size(path: Path) -> None:
 
 
 def read_annotations(path: Path) -> Annotations:
-    """As the file stands: see `Annotations.cleaned`."""
+    """As the file stands: see `Annotations.cleaned`. `path` may be a folder that holds one."""
+    if path.is_dir():
+        path = _only_annotation_file(path)
     check_file_size(path)
-    return (wheat if path.suffix.lower() in (".csv", ".tsv", ".txt") else coco).read(path)
+    _refuse_other_formats(path)
+    return (wheat if path.suffix.lower() in TABLES else coco).read(path)
 
 
-def base_name(file_name: str) -> str:
-    return PureWindowsPath(file_name).name  # it splits at both kinds of slash
+def default_image_folder(path: Path) -> Path:
+    """For what `read_annotations` was given."""
+    return path if path.is_dir() else path.parent
 
 
-def images_by_name(annotations: Annotations) -> dict[str, int]:
-    """The index of each image whose base name no other has."""
-    names = [base_name(name) for name in annotations.file_names]
-    uses = Counter(names)
-    return {name: index for index, name in enumerate(names) if uses[name] == 1}
+def _refuse_other_formats(path: Path) -> None:
+    for name, (suffixes, pattern) in OTHER_FORMATS.items():
+        if path.suffix.lower() in suffixes and path.is_file():
+            with path.open("rb") as stream:
+                if re.search(pattern, stream.read(4096), re.MULTILINE):
+                    raise InputError(
+                        f"{path} is in the {name} format, which is not supported: export the "
+                        "labels as COCO JSON"
+                    )
 
 
-class ImageFolder:
-    """Finds images by their relative path, or else by a base name that only one file has."""
-
-    def __init__(self, root: Path) -> None:
-        if not root.is_dir():
-            raise InputError(f"the image folder {root} does not exist")
-        self.root = root
-
-    @functools.cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        found = defaultdict(list)
-        for path in files_under(self.root):
-            found[path.name.lower()].append(path)
-        return found
-
-    def find(self, file_name: str) -> Path:
-        parts = PureWindowsPath(file_name)
-        if (
-            not parts.anchor
-            and ".." not in parts.parts
-            and os.path.isfile(direct := self.root.joinpath(*parts.parts))
-        ):
-            return direct
-        candidates = self._by_name.get(parts.name.lower(), [])
-        if len(candidates) == 1:
-            return candidates[0]
-        if candidates:
-            raise InputError(f"the image {file_name!r} could be {candidates[0]} or {candidates[1]}")
-        raise InputError(f"the image {file_name!r} is not under {self.root}")
+def _only_annotation_file(folder: Path) -> Path:
+    """Of those nearest to the top, since runs and their data often lie further down."""
+    files = [path for path in files_under(folder) if path.is_file()]
+    for depth in sorted({len(path.parts) for path in files}):
+        found = [path for path in files if len(path.parts) == depth and _holds_annotations(path)]
+        if len(found) > 1:
+            raise InputError(
+                f"{folder} holds {len(found)} annotation files: name one, such as "
+                + " or ".join(map(str, found[:3]))
+            )
+        if found:
+            return found[0]
+    for path in files:
+        _refuse_other_formats(path)
+    raise InputError(f"{folder} holds no annotation file in COCO JSON or Global Wheat CSV")
 
 
-def files_under(root: Path) -> list[Path]:
-    """In order, through links to folders too, each folder once, and without hidden files."""
-    files, seen = [], set()
-    for folder, children, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            children.clear()
-            continue
-        seen.add(real)
-        children[:] = sorted(child for child in children if not child.startswith("."))
-        files += [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
-    return files
-
-
-def with_images(annotations: Annotations, root: Path | None) -> tuple[Annotations, list[Path]]:
-    """Opens every image's header, and gives the annotations with the true sizes, and the paths."""
-    from fastheads.data.images import read_size
-
-    folder = ImageFolder(root or annotations.path.parent)
-    paths = _find_all(folder, annotations.file_names)
-    with ThreadPoolExecutor(8) as pool:
-        sizes = np.array(list(pool.map(read_size, paths)), float).reshape(-1, 2)
-    differs = (np.abs(sizes - annotations.sizes) > 0.5).any(1) & (not annotations.sizes_are_assumed)
-    for index in differs.nonzero()[0]:
-        (width, height), (stated_width, stated_height) = sizes[index], annotations.sizes[index]
-        raise InputError(
-            f"{paths[index]} is {width:.0f}x{height:.0f} when upright, but {annotations.path} says "
-            f"{stated_width:.0f}x{stated_height:.0f}: its boxes would not fit. Was it resized, or "
-            "labelled without its EXIF rotation?"
-        )
-    return dataclasses.replace(annotations, sizes=sizes, sizes_are_assumed=False), paths
-
-
-def _find_all(folder: ImageFolder, file_names: Sequence[str]) -> list[Path]:
-    paths, errors = [], []
-    for file_name in file_names:
-        try:
-            paths.append(folder.find(file_name))
-        except InputError as error:
-            errors.append(error)
-    if errors:
-        more = f", and {len(errors) - 1} more cannot be found" if len(errors) > 1 else ""
-        raise InputError(f"{errors[0]}{more}; --images names their folder")
-    return paths
+def _holds_annotations(path: Path) -> bool:
+    if path.suffix.lower() in TABLES:
+        return wheat.has_header(path)
+    if path.suffix.lower() != ".json" or not path.stat().st_size:
+        return False
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as text:
+        return any(text.find('"categories"'.encode(code)) >= 0 for code in ("utf-8", "utf-16-le"))

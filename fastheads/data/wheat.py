@@ -15,6 +15,7 @@ from fastheads.errors import InputError
 COLUMNS_2020, COLUMNS_2021 = ("image_id", "bbox"), ("image_name", "boxesstring")
 SIZE_2021 = (1024, 1024)
 TITLE_LINES = 50  # the header is looked for this far down
+MAX_CELL = 2**31 - 1  # the csv module's own limit is about 7,000 boxes
 Row = dict[str, str]
 
 
@@ -70,6 +71,14 @@ def read(path: Path) -> Annotations:
     return annotations
 
 
+def has_header(path: Path) -> bool:
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
+            return bool(_find_header(stream, path))
+    except (InputError, csv.Error):
+        return False
+
+
 def _numbers(text: str, count: int, path: Path, line: int) -> list[float]:
     try:
         values = [float(word) for word in text.split()]
@@ -82,6 +91,7 @@ def _numbers(text: str, count: int, path: Path, line: int) -> list[float]:
 
 def _rows(path: Path) -> Iterator[tuple[int, Row]]:
     """Each row that is not empty, by lower-case column name, with its line number."""
+    usual_limit = csv.field_size_limit(MAX_CELL)
     try:
         with path.open(encoding="utf-8-sig", newline="") as stream:
             header_line, separator, header = _find_header(stream, path)
@@ -102,6 +112,8 @@ def _rows(path: Path) -> Iterator[tuple[int, Row]]:
         raise InputError(f"{path} is not UTF-8 text: save it as CSV in UTF-8") from error
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV: {error}") from error
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def _names(cells: list[str]) -> list[str]:

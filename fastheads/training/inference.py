@@ -1,6 +1,6 @@
 """Running a detector over image files."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fastheads.data.dataset import DetectionSet
 from fastheads.data.evaluation import Results
+from fastheads.data.progress import progress_bar
 from fastheads.models.boxes import Detections
 from fastheads.models.detectors import Detector
-from fastheads.training.progress import progress_bar
 
 
 @torch.no_grad()
@@ -32,11 +32,17 @@ def detect_in(
     labels: np.ndarray,
     workers: int,
     progress: bool,
+    give_up: Callable[[], object] = lambda: False,
 ) -> Results:
-    """`labels` maps the model's labels to those of the data set, or to -1."""
+    """`labels` maps the model's labels to those of the data set, or to -1.
+
+    The results are cut short once `give_up` is true.
+    """
     batches, parts = [[(index, False)] for index in indices], []
     loader = dataset.load(batches, workers)
     for (sample,) in progress_bar(loader, "evaluating", total=len(batches), disable=not progress):
+        if give_up():
+            break
         found = detect(model, sample.pixels)
         theirs = labels[found["labels"].numpy()]
         columns = (

@@ -4,12 +4,15 @@ A step's images, flips, sampling and rate depend only on the seed and the step's
 resumed run does exactly what an uninterrupted one would.
 """
 
-import logging
+import contextlib
+import functools
 import math
+import shlex
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed
@@ -17,52 +20,59 @@ from lightning.fabric import Fabric
 from torch import Tensor, nn
 
 from fastheads.data import evaluation
-from fastheads.data.dataset import Sample
+from fastheads.data.dataset import DetectionSet, Request, Sample
+from fastheads.data.interruption import Interruption, exit_status
+from fastheads.data.progress import progress_bar
 from fastheads.errors import InputError
 from fastheads.models import checkpoint
+from fastheads.models.batch import on_device
 from fastheads.models.detectors import Detector
 from fastheads.models.zoo import base_of
-from fastheads.training import cluster, record, schedule, setup
+from fastheads.training import cluster, record, resuming, schedule, setup
 from fastheads.training.inference import detect_in
 from fastheads.training.options import Options
-from fastheads.training.progress import progress_bar
-
-logger = logging.getLogger("fastheads")
 
 
 def train(options: Options, resume: bool) -> None:
     """With `resume`, `options.out` is the folder of the run to continue."""
     fabric = cluster.launch(options)
-    leader, folder = fabric.is_global_zero, options.out
-    generated = options.train is None
-    if generated:
-        folder = cluster.on_rank_zero(fabric, lambda: setup.claim_folder(options))
-        options = cluster.on_rank_zero(fabric, lambda: setup.with_generated_data(options, folder))  # type: ignore[arg-type]
-    splits = setup.read_splits(options, warn=leader)
-    saved = (
-        checkpoint.read(folder / record.LAST)
-        if resume and folder and (folder / record.LAST).exists()
-        else None
-    )
-    model = (
-        checkpoint.build(saved)
-        if saved
-        else setup.make_model(options, splits.train.annotations.categories)
-    )
-    if model.categories != splits.train.annotations.categories:
-        raise InputError(f"the classes of {options.train} have changed since the run began")
-    if not (
-        resume or generated
-    ):  # only now, so that a mistake in the options leaves no folder behind
-        folder = cluster.on_rank_zero(fabric, lambda: setup.claim_folder(options))
-    assert folder is not None
-    run = Run(fabric, options, folder, model, splits)
-    if saved:
-        run.restore(saved)
-    if leader:
-        record.write_options(folder, options)
-        print(f"Training {options.model} on {len(splits.train)} images, into {folder}", flush=True)
-    run.finish()
+    leader, folder, saved = fabric.is_global_zero, options.out, None
+    with contextlib.ExitStack() as held:
+
+        def claim() -> Path:
+            claimed = folder if resume and folder else setup.claim_folder(options)
+            held.enter_context(record.locked(claimed))
+            return claimed
+
+        # Any other run claims its folder last, so that a mistake in the options leaves none behind.
+        if claimed_early := resume or options.train is None:
+            folder = cluster.on_rank_zero(fabric, claim)
+            saved = resuming.read_last(folder) if resume else None
+            if options.train is None:
+                generate = functools.partial(setup.with_generated_data, options, folder)
+                options = cluster.on_rank_zero(fabric, generate)
+        splits = setup.read_splits(
+            options, leader, functools.partial(cluster.survey_together, fabric)
+        )
+        if saved:
+            model = checkpoint.build(saved)
+            setup.use_pixel_range(splits, model.pixel_range)
+        else:
+            model, options = setup.make_model(options, splits, leader)
+        if model.categories != splits.train.annotations.categories:
+            raise InputError(f"the classes of {options.train} have changed since the run began")
+        run = Run(fabric, options, model, splits)
+        run.folder = folder if claimed_early and folder else cluster.on_rank_zero(fabric, claim)
+        if saved:
+            run.restore(saved)
+        cluster.on_rank_zero(fabric, lambda: record.write_options(run.folder, options))
+        if leader:
+            since = f", from step {run.step}" * resume
+            print(
+                f"Training {options.model} on {len(splits.train)} images, into {run.folder}{since}",
+                flush=True,
+            )
+        run.finish()
 
 
 class _Batch:
@@ -86,16 +96,12 @@ class _Losses(nn.Module):
 
 
 class Run:
+    folder: Path
+
     def __init__(
-        self, fabric: Fabric, options: Options, folder: Path, model: Detector, splits: setup.Splits
+        self, fabric: Fabric, options: Options, model: Detector, splits: setup.Splits
     ) -> None:
-        self.fabric, self.options, self.folder, self.model, self.splits = (
-            fabric,
-            options,
-            folder,
-            model,
-            splits,
-        )
+        self.fabric, self.options, self.model, self.splits = fabric, options, model, splits
         self.leader, self.on_gpu = fabric.is_global_zero, fabric.device.type == "cuda"
         self.workers = 4 * self.on_gpu if options.workers is None else options.workers
         self.total_batch = options.batch_size * fabric.world_size
@@ -116,27 +122,35 @@ class Run:
             )
         self.step, self.saved_at = 0, time.monotonic()
         self.history: record.History = []
-        self.sums: dict[str, float] = {}  # over this epoch's steps so far
+        self.sums: dict[str, float] = {}  # over this epoch's steps so far, until it is scored
+        self.identity = resuming.identity(splits, self.total_batch)
+        self.interruption = Interruption()
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
         state = saved["training"]
-        if state["epoch_steps"] != self.epoch_steps:
-            raise InputError(
-                f"the run had {state['epoch_steps']} steps in an epoch and would now have "
-                f"{self.epoch_steps}: keep its data and its total batch size"
-            )
+        resuming.check_unchanged(state, self.identity, self.epoch_steps, self.folder)
         self.step, self.history, self.sums = state["step"], state["history"], state["sums"]
         self.optimizer.load_state_dict(state["optimizer"])
         if state["precision"]:
             self.fabric.strategy.precision.load_state_dict(state["precision"])
 
     def finish(self) -> None:
-        while self.step < self.options.epochs * self.epoch_steps:
-            self._train_epoch()
-            self._end_epoch()
+        with self.interruption:
+            if self.sums and self.step % self.epoch_steps == 0:  # it stopped while scoring
+                self._end_epoch()
+            while self.step < self.options.epochs * self.epoch_steps:
+                self._train_epoch()
+                self._end_epoch()
         if self.leader:
             record.write_metrics(self.folder, self.history)
-            print(f"Done. The model is {self.folder / record.LAST}")
+            last, best = self.folder / record.LAST, self.folder / record.BEST
+            if (row := record.best_epoch(self.history)) and best.exists():
+                print(
+                    f"Done. The best model is {best}, with AP {row['AP']:.3f} after epoch "
+                    f"{row['epoch']}. The last is {last}"
+                )
+            else:
+                print(f"Done. The model is {last}")
 
     def _train_epoch(self) -> None:
         epoch, done = divmod(self.step, self.epoch_steps)
@@ -151,17 +165,28 @@ class Run:
             None, title, total=self.epoch_steps, initial=done, disable=not self.leader
         ) as bar:
             began = time.monotonic()
-            for samples in dataset.load(own, self.workers, self.on_gpu):
-                values = self._train_step(samples)
+            for samples in self._load(own):
+                values, signal, due = self._train_step(samples)
                 values["seconds"], began = time.monotonic() - began, time.monotonic()
                 self.sums = {name: self.sums.get(name, 0) + value for name, value in values.items()}
                 bar.set_postfix(loss=f"{values['loss']:.3f}", refresh=False)
                 bar.update()
-                due = time.monotonic() - self.saved_at >= 60 * options.checkpoint_minutes
-                if due and self.step % self.epoch_steps:  # an epoch's end saves after it is scored
+                if signal or (due and self.step % self.epoch_steps):  # an epoch's end saves anyway
                     self._save()
+                if signal:
+                    bar.close()
+                    self._leave(signal)
 
-    def _train_step(self, samples: list[Sample]) -> dict[str, float]:
+    def _load(self, batches: list[list[Request]]) -> Iterator[list[Sample]]:
+        try:
+            yield from self.splits.train.load(batches, self.workers, self.on_gpu)
+        except InputError as error:  # a file has changed since it was checked
+            if self.leader and self.step:
+                self._write_last()
+            raise InputError(f"{error}. {self._how_to_resume()}") from error
+
+    def _train_step(self, samples: list[Sample]) -> tuple[dict[str, float], int, bool]:
+        """The losses, the signal that any rank has had, and whether a checkpoint is due on any."""
         fabric = self.fabric
         torch.manual_seed(hash((self.options.seed, self.step, fabric.global_rank)) % 2**32)
         factor = schedule.rate_factor(self.step, self.options.epochs * self.epoch_steps)
@@ -170,8 +195,12 @@ class Run:
         losses = self.losses(_Batch(samples))
         parts = torch.stack(list(losses.values()))
         fabric.backward(parts.sum())
-        means: Any = fabric.all_reduce(parts.detach().clone())
-        values = dict(zip(losses, means.tolist(), strict=True))
+        # The flags travel with the losses, so that agreeing on them costs no further wait.
+        due = time.monotonic() - self.saved_at >= 60 * self.options.checkpoint_minutes
+        flags = on_device([self.interruption.signal, due], parts)
+        reduced: Any = fabric.all_reduce(torch.cat([parts.detach(), flags]))
+        *means, any_signal, any_due = reduced.tolist()
+        values = dict(zip(losses, means, strict=True))
         if not all(map(math.isfinite, values.values())):
             self._stop(samples if not parts.isfinite().all() else [], "the loss is not finite")
         if base_of(self.options.model) == "fcos":
@@ -182,37 +211,51 @@ class Run:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.step += 1
-        return {"loss": sum(values.values()), **values}
+        signal = self._agreed_signal() if any_signal else 0
+        return {"loss": sum(values.values()), **values}, signal, any_due > 0
+
+    def _agreed_signal(self) -> int:
+        return max(cluster.gather(self.fabric, self.interruption.signal))
+
+    def _how_to_resume(self) -> str:
+        return f"To continue: fastheads train --resume {shlex.quote(str(self.folder))}"
+
+    def _leave(self, signal: int) -> NoReturn:
+        """The other ranks exit with 0, or Lightning would kill the first before it has spoken."""
+        if self.leader:
+            print(
+                f"Interrupted, and saved at step {self.step}. {self._how_to_resume()}", flush=True
+            )
+        sys.exit(exit_status(signal) if self.leader else 0)
+
+    def _after_divergence(self) -> str:
+        last = self.folder / record.LAST
+        kept = (
+            f"The last good checkpoint is {last}" if last.exists() else "No checkpoint was due yet"
+        )
+        return f"{kept}. A lower --lr may help"
 
     def _stop(self, samples: Sequence[Sample], why: str) -> None:
         ranks = cluster.gather(
             self.fabric, [str(self.splits.train.paths[sample.index]) for sample in samples]
         )
         images = ", ".join(name for names in ranks for name in names)
-        last = self.folder / record.LAST
-        kept = (
-            f"The last good checkpoint is {last}" if last.exists() else "No checkpoint was due yet"
-        )
-        raise InputError(
-            f"{why} at step {self.step + 1}, on {images}. {kept}. A lower --lr may help"
-        )
+        raise InputError(f"{why} at step {self.step + 1}, on {images}. {self._after_divergence()}")
 
     def _end_epoch(self) -> None:
+        scores = {}
+        if self.splits.val is not None:
+            self._save()  # scoring can fail, be interrupted, or run out of memory
+            scores = self._validate(self.splits.val)
         seconds = self.sums.pop("seconds")
         row = {"epoch": self.step // self.epoch_steps, "seconds": seconds}
-        row |= {name: total / self.epoch_steps for name, total in self.sums.items()}
-        row |= self._validate()
+        row |= {name: total / self.epoch_steps for name, total in self.sums.items()} | scores
         self.sums = {}
+        self.history.append(row)
+        self._save(as_best=record.best_epoch(self.history) is row)
+        cluster.on_rank_zero(self.fabric, lambda: record.write_metrics(self.folder, self.history))
         if not self.leader:
             return
-        is_best = row.get("AP") is not None and all(
-            row["AP"] > (past.get("AP") or 0) for past in self.history
-        )
-        self.history.append(row)
-        if is_best and self._is_finite():
-            checkpoint.save(self.model, self.folder / record.BEST)
-        self._save()
-        record.write_metrics(self.folder, self.history)
         shown = (
             f"{key} {row[key]:.3f}" for key in ("loss", "AP", "AP50") if row.get(key) is not None
         )
@@ -221,50 +264,51 @@ class Run:
             flush=True,
         )
 
-    def _validate(self) -> dict[str, Any]:
-        dataset, fabric = self.splits.val, self.fabric
-        if dataset is None:
-            return {}
+    def _validate(self, dataset: DetectionSet) -> dict[str, Any]:
+        fabric = self.fabric
         for buffer in self.model.buffers() if fabric.world_size > 1 else ():
             torch.distributed.broadcast(buffer, 0)  # live batch norms differ by the last step
         own = range(fabric.global_rank, len(dataset), fabric.world_size)
-        with fabric.autocast():
-            results = detect_in(
-                self.model.eval(), dataset, own, self.val_labels, self.workers, self.leader
-            )
-        parts = cluster.gather(fabric, results)
+        detect = functools.partial(
+            detect_in, self.model.eval(), dataset, own, self.val_labels, self.workers, self.leader
+        )
+        try:
+            with fabric.autocast():
+                parts = cluster.on_every_rank(
+                    fabric, lambda: detect(lambda: self.interruption.signal)
+                )
+        except InputError as error:
+            raise InputError(f"{error}. The epoch is saved. {self._how_to_resume()}") from error
+        if signal := self._agreed_signal():
+            self._leave(signal)
         if not self.leader:
             return {}
         limit = max(100, self.model.selection.max_detections)
         scores = evaluation.score(dataset.annotations, evaluation.Results.joined(parts), limit)
         return {name: value for name, value in scores.items() if name != "per_class"}
 
-    def _is_finite(self) -> bool:
-        return bool(
-            torch.stack(
-                [value.isfinite().all() for value in self.model.state_dict().values()]
-            ).all()
-        )
-
-    def _save(self) -> None:
+    def _save(self, as_best: bool = False) -> None:
+        """On all ranks together, so that all stop if it fails."""
+        cluster.on_rank_zero(self.fabric, lambda: self._write_last(as_best))
         self.saved_at = time.monotonic()
-        if not self.leader:
-            return
-        if not self._is_finite():
-            logger.warning(
-                "the weights are not finite after step %d, and were not saved", self.step
+
+    def _write_last(self, as_best: bool = False) -> None:
+        weights = self.model.state_dict()
+        if not torch.stack([value.isfinite().all() for value in weights.values()]).all():
+            raise InputError(
+                f"the weights are not finite after step {self.step}, and were not saved. "
+                + self._after_divergence()
             )
-            return
+        if as_best:
+            checkpoint.save(self.model, self.folder / record.BEST)
         state = {
             "step": self.step,
             "epoch_steps": self.epoch_steps,
+            "identity": self.identity,
             "history": self.history,
             "sums": self.sums,
             "optimizer": self.optimizer.state_dict(),
             "precision": self.fabric.strategy.precision.state_dict(),
         }
-        contents = checkpoint.describe(self.model) | {
-            "state_dict": self.model.state_dict(),
-            "training": state,
-        }
+        contents = checkpoint.describe(self.model) | {"state_dict": weights, "training": state}
         checkpoint.write(contents, self.folder / record.LAST)

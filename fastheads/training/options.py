@@ -1,6 +1,7 @@
 """The options of a training run. Each is a flag, and a key of a YAML file."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from fastheads.errors import InputError
 
 RECIPES = Path(__file__).parent / "recipes"
 MAX_FILE_BYTES = 1 << 20
+MAX_VALUES = 2000  # in a YAML text, with its aliases written out
 
 
 def _option(
@@ -21,7 +23,9 @@ def _option(
 
 @dataclass
 class Options:
-    train: Path | None = _option(None, Path, "annotation file; without one, generated shapes")
+    train: Path | None = _option(
+        None, Path, "annotation file, or its folder; without one, generated shapes"
+    )
     val: Path | None = _option(None, Path, "annotation file to score after each epoch")
     val_fraction: float = _option(
         0.0, float, "without --val, hold out this share of the training images"
@@ -35,10 +39,16 @@ class Options:
         True, bool, "download the backbone's weights; without, it all trains"
     )
     weights: Path | None = _option(
-        None, Path, "start from those weights of this checkpoint that fit"
+        None, Path, "start from this checkpoint's model, options and weights"
     )
     min_size: int = _option(800, int, "resize so that the short side is this", 1)
     max_size: int = _option(1333, int, "but the long side at most this", 1)
+    black_level: float | None = _option(
+        None, float, "black in grey images of over 8 bits; default: 0, or fitted with white", -1e12
+    )
+    white_level: float | None = _option(
+        None, float, "white in those images; default: fitted to the training images", -1e12
+    )
     epochs: int = _option(12, int, "passes over the training images", 1)
     batch_size: int = _option(2, int, "images on each device", 1)
     optimizer: str = _option(
@@ -53,9 +63,9 @@ class Options:
     )
     accelerator: str = _option("auto", str, "where to train", choices=("auto", "cpu", "cuda"))
     devices: int | None = _option(
-        None, int, "processes on each node; default: all GPUs, or torchrun's", 1
+        None, int, "processes on each node; default: all GPUs, or torchrun's or srun's", 1
     )
-    nodes: int | None = _option(None, int, "default: 1, or torchrun's", 1)
+    nodes: int | None = _option(None, int, "default: 1, or torchrun's or srun's", 1)
     workers: int | None = _option(
         None, int, "image readers for each device; default: 4 on a GPU, else 0"
     )
@@ -99,7 +109,7 @@ def parse_value(name: str, value: Any) -> Any:
     kind, least, choices = (option.metadata[key] for key in ("kind", "least", "choices"))
     try:
         if (
-            value is None
+            value in (None, "")
             or isinstance(value, (list, dict))
             or isinstance(value, bool) != (kind is bool)
         ):
@@ -112,7 +122,7 @@ def parse_value(name: str, value: Any) -> Any:
     except ValueError:
         kinds = {
             int: f"a whole number from {least}",
-            float: f"a number from {least}",
+            float: f"a number from {least}" if least >= 0 else "a number",
             bool: "true or false",
         }
         wanted = " or ".join(choices) or kinds.get(kind, "text")
@@ -127,6 +137,31 @@ def _number_if_any(value: Any) -> Any:
         return value
 
 
+def parse_yaml(text: str | bytes, source: object) -> Any:
+    """Counts first, since a few lines of nested aliases can stand for billions of values."""
+    import yaml
+
+    total, opened = 0.0, []
+    sizes: dict[str | None, float] = {}  # by anchor
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.NodeEvent):
+            total += 1
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, total))
+                sizes[event.anchor] = math.inf  # until it ends, an alias to it would be endless
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before + 1
+        if total > MAX_VALUES:
+            raise InputError(
+                f"{source} has over {MAX_VALUES:,} values with its aliases written out, which is "
+                "too many for options"
+            )
+    return yaml.safe_load(text)
+
+
 def read_file(source: str | Path) -> dict[str, Any]:
     """A YAML file, or a shipped recipe by name. Its relative paths start at the working folder."""
     import yaml
@@ -134,13 +169,17 @@ def read_file(source: str | Path) -> dict[str, Any]:
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
     path = Path(source) if Path(source).is_file() else recipes.get(str(source))
     if path is None:
-        raise InputError(f"{source} is neither a file nor one of the recipes {', '.join(recipes)}")
+        raise InputError(
+            f"{str(source)!r} is neither a file nor one of the recipes {', '.join(recipes)}"
+        )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is too large for a file of options")
     try:
-        document = yaml.safe_load(path.read_bytes()) or {}
-    except (yaml.YAMLError, RecursionError) as error:
+        document = parse_yaml(path.read_bytes(), path)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if document in (None, {}):
+        raise InputError(f"{path} is empty: it sets no options")
     if not isinstance(document, dict):
         raise InputError(f"{path} must map option names to values")
     values = {str(key).lower().replace("-", "_"): value for key, value in document.items()}

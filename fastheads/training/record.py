@@ -2,17 +2,44 @@
 
 import csv
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import yaml
 from matplotlib.figure import Figure
 
-from fastheads.files import replacing
+from fastheads.data.images import OWN_MARK
+from fastheads.errors import InputError
+from fastheads.files import remove_partial_files, replacing
 from fastheads.training.options import Options
 
-OPTIONS, LAST, BEST = "options.yaml", "last.pt", "best.pt"
+OPTIONS, LAST, BEST, METRICS = "options.yaml", "last.pt", "best.pt", "metrics.csv"
 History = list[dict[str, Any]]  # a row of numbers for each finished epoch
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs out of the folder. The system frees the lock of a process that dies."""
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"another run is training in {folder}") from None
+    try:
+        remove_partial_files(folder)
+        yield
+    finally:
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
+
+
+def best_epoch(history: History) -> dict[str, Any] | None:
+    """The first with the highest validation AP."""
+    scored = [row for row in history if row.get("AP") is not None]
+    return max(scored, key=lambda row: row["AP"], default=None)
 
 
 def write_options(folder: Path, options: Options) -> None:
@@ -26,7 +53,7 @@ def write_metrics(folder: Path, history: History) -> None:
     writer = csv.DictWriter(table, columns)
     writer.writeheader()
     writer.writerows(history)
-    with replacing(folder / "metrics.csv") as stream:
+    with replacing(folder / METRICS) as stream:
         stream.write(table.getvalue().encode())
 
     panels = {
@@ -49,4 +76,4 @@ def write_metrics(folder: Path, history: History) -> None:
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.legend(fontsize=8)
     with replacing(folder / "metrics.png") as stream:
-        figure.savefig(stream, format="png", dpi=110)
+        figure.savefig(stream, format="png", dpi=110, metadata={"Comment": OWN_MARK})

@@ -3,19 +3,21 @@
 import dataclasses
 import logging
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fastheads.categories import Category
-from fastheads.data.dataset import DetectionSet
+from fastheads.data.dataset import DetectionSet, Surveyor
+from fastheads.data.finding import parts_of
 from fastheads.data.generated import write_shapes
+from fastheads.data.levels import PixelRange, fitted_range, stated_range
 from fastheads.errors import InputError
 from fastheads.files import new_folder
 from fastheads.models import checkpoint, create_model
 from fastheads.models.detectors import Detector
-from fastheads.models.zoo import default_options
+from fastheads.models.zoo import base_of, complete_options, default_options, list_models
+from fastheads.training import fitting
 from fastheads.training.options import Options
 
 logger = logging.getLogger("fastheads")
@@ -31,6 +33,10 @@ SHAPES_BUDGET = {
 class Splits(NamedTuple):
     train: DetectionSet
     val: DetectionSet | None
+
+    @property
+    def present(self) -> list[DetectionSet]:
+        return [split for split in self if split is not None]
 
 
 def claim_folder(options: Options) -> Path:
@@ -49,13 +55,13 @@ def with_generated_data(options: Options, folder: Path) -> Options:
     )
 
 
-def read_splits(options: Options, warn: bool) -> Splits:
+def read_splits(options: Options, warn: bool, surveyor: Surveyor) -> Splits:
     assert options.train is not None
-    train = DetectionSet.read(options.train, options.images, warn)
+    train = DetectionSet.read(options.train, options.images, warn, surveyor)
     if options.val is not None:
-        return Splits(
-            train, DetectionSet.read(options.val, options.val_images or options.images, warn)
-        )
+        val = DetectionSet.read(options.val, options.val_images or options.images, warn, surveyor)
+        _refuse_namesakes(train, val)
+        return Splits(train, val)
     if not options.val_fraction:
         return Splits(train, None)
     # By file, so that an image listed twice is not on both sides; and whatever the run's seed.
@@ -67,25 +73,73 @@ def read_splits(options: Options, warn: bool) -> Splits:
         raise InputError(
             f"val_fraction {options.val_fraction} leaves one side of {len(files)} images empty"
         )
-    return Splits(train.subset(np.flatnonzero(~held_out)), train.subset(np.flatnonzero(held_out)))
+    splits = Splits(train.subset(np.flatnonzero(~held_out)), train.subset(np.flatnonzero(held_out)))
+    splits.train.annotations.require_objects()
+    return splits
 
 
-def make_model(options: Options, categories: list[Category]) -> Detector:
-    torch.manual_seed(options.seed)
-    given = {"min_size": options.min_size, "max_size": options.max_size}
-    if not options.pretrained and options.weights is None:
-        given["freeze_backbone"] = False  # random weights are not worth keeping
+def _refuse_namesakes(train: DetectionSet, val: DetectionSet) -> None:
+    """Or a missing val/0.png would be scored on train/0.png."""
+    train_names = dict(zip(train.paths, train.annotations.file_names, strict=True))
+    for path, name in zip(val.paths, val.annotations.file_names, strict=True):
+        other = train_names.get(path, name)
+        ends = zip(parts_of(name.lower())[::-1], parts_of(other.lower())[::-1], strict=False)
+        if any(ours != theirs for ours, theirs in ends):
+            raise InputError(
+                f"{name!r} of {val.annotations.path} and {other!r} of {train.annotations.path} "
+                f"would both be {path}. Is one missing? --images and --val-images name their folders"
+            )
+
+
+def options_of_checkpoint(path: Path, model: str | None) -> dict[str, Any]:
+    """The defaults that --weights brings, for its own model or another. `make_model` fits the rest."""
+    config = checkpoint.read(path)["config"]
+    model = model or config["name"]
+    theirs = default_options(config["name"])
+    ours = default_options(model) if model in list_models() else {}
+    own_flags = ("backbone", "min_size", "max_size")
+    kept = {
+        key: value
+        for key, value in config.items()
+        if key in ours
+        and key not in (*own_flags, *fitting.FITTED)
+        and not value == theirs[key] != ours[key]  # a default that differs between the models
+    }
+    return {"model": model, **{key: config[key] for key in own_flags}, "model_options": kept}
+
+
+def make_model(options: Options, splits: Splits, report: bool) -> tuple[Detector, Options]:
+    """A new model that suits the data, and the options with all that was fitted to it."""
     start = checkpoint.read(options.weights) if options.weights else None
-    if start:
-        given["caffe_backbone"] = start["config"]["caffe_backbone"]
     download = options.pretrained and start is None
+    given = {"min_size": options.min_size, "max_size": options.max_size} | options.model_options
+    inherited = {}
+    if start and base_of(start["config"]["name"]) == base_of(options.model):
+        inherited = {key: value for key, value in start["config"].items() if key in fitting.FITTED}
+    try:
+        usual = complete_options(options.model, inherited | given)
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from error
+    annotations = [split.annotations for split in splits.present]
+    fitted, notes = fitting.fit(options.model, usual, given, annotations, bool(inherited))
+    options = dataclasses.replace(options, model_options=inherited | fitted | options.model_options)
+
+    pixel_range = stated_range(options.black_level, options.white_level)
+    pixel_range = pixel_range or (start.get("pixel_range") if start else None)
+    if not pixel_range and (pixel_range := fitted_range(splits.train.levels)):
+        black, white = pixel_range
+        notes.append(f"Fitted black_level={black:g} and white_level={white:g} to the images")
+    if pixel_range:
+        options.black_level, options.white_level = pixel_range
+    use_pixel_range(splits, pixel_range)
+    for split in splits.present:
+        split.check_contrast()
+
+    categories = splits.train.annotations.categories
+    torch.manual_seed(options.seed)
     try:
         model = create_model(
-            options.model,
-            len(categories),
-            options.backbone,
-            download,
-            **given | options.model_options,
+            options.model, len(categories), options.backbone, download, **inherited | fitted | given
         )
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from error
@@ -95,10 +149,17 @@ def make_model(options: Options, categories: list[Category]) -> Detector:
         raise InputError(
             f"cannot get the weights of {options.backbone}: {error}. --no-pretrained does without"
         ) from error
-    model.categories = categories
+    model.categories, model.pixel_range = categories, pixel_range
     if start:
         _load_what_fits(model, start["state_dict"], options)
-    return model
+    for note in notes if report else ():
+        print(note)
+    return model, options
+
+
+def use_pixel_range(splits: Splits, pixel_range: PixelRange | None) -> None:
+    for split in splits.present:
+        split.pixel_range = pixel_range
 
 
 def _load_what_fits(model: Detector, state: dict[str, torch.Tensor], options: Options) -> None:

@@ -7,3 +7,6 @@ images: coco/train2017
 val_images: coco/val2017
 epochs: 12
 batch_size: 2
+model_options: # the paper's, and not fitted to the data
+  anchor_scale: 8
+  max_detections: 100

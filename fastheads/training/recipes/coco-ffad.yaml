@@ -7,3 +7,5 @@ images: coco/train2017
 val_images: coco/val2017
 epochs: 12
 batch_size: 2
+model_options: # the paper's, and not fitted to the data
+  max_detections: 100

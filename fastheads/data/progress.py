@@ -1,4 +1,4 @@
-"""The progress bar of training, evaluation and prediction."""
+"""The progress bar of every pass over images."""
 
 import sys
 from typing import Any
