@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tiny_runs import BACKBONE
+from torchvision.ops import box_iou
 
 from fastheads.models import create_model, matching
 
@@ -21,3 +22,10 @@ def test_matches_do_not_depend_on_how_boxes_are_grouped(name, monkeypatch):
     monkeypatch.setattr(matching, "GROUP", 7)
     assert torch.equal(head.matcher(anchors, boxes, (256, 256)), at_once)
     assert len(at_once.unique()) > 20
+
+
+def test_proposals_find_their_best_box_in_any_group():
+    corners = 100 * torch.rand(2, 700, 2)
+    proposals, boxes = torch.cat([corners, corners + 20], 2).split([100, 600], 1)
+    expected = box_iou(proposals, boxes).max(2)
+    torch.testing.assert_close(tuple(matching.best_overlaps(proposals, boxes)), tuple(expected))

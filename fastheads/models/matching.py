@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torchvision.ops import box_iou
 
 from fastheads.models.anchors import Anchors
 from fastheads.models.batch import Batch, Size, Truth, on_device
@@ -37,13 +38,19 @@ class _Claims(NamedTuple):
 
 def _groups(boxes: Tensor) -> Iterator[tuple[int, Tensor]]:
     """Each with the index of its first box."""
-    return zip(range(0, len(boxes), GROUP), boxes.split(GROUP), strict=True)
+    return zip(range(0, boxes.shape[-2], GROUP), boxes.split(GROUP, -2), strict=True)
 
 
 def _strongest(claim: Callable[[Tensor], tuple[Tensor, Tensor]], boxes: Tensor) -> _Claims:
+    """`claim` gives the strengths and indices for a group of the `[..., G, 4]` boxes."""
     results = ((first, *claim(group)) for first, group in _groups(boxes))
     claims = (_Claims(strength, box + first) for first, strength, box in results)
     return functools.reduce(_Claims.or_stronger, claims)
+
+
+def best_overlaps(proposals: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """For `[B, N, 4]` proposals, the highest IoU with `[B, G, 4]` boxes, and that box's index."""
+    return _strongest(lambda group: box_iou(proposals, group).nan_to_num(0).max(2), boxes)
 
 
 def match_batch(matcher: Matcher, anchors: Anchors, truth: Truth, batch: Batch) -> Tensor:

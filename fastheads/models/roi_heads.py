@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
-from torchvision.ops import Conv2dNormActivation, box_iou
+from torchvision.ops import Conv2dNormActivation
 
 from fastheads.arguments import rescale_rois
 from fastheads.models.batch import Batch, Truth
 from fastheads.models.boxes import DeltaCoder, Detections, Selection, take
 from fastheads.models.losses import Losses, widen
-from fastheads.models.matching import IGNORED, NEGATIVE
+from fastheads.models.matching import IGNORED, NEGATIVE, best_overlaps
 from fastheads.models.rpn import Proposals
 from fastheads.models.sampling import Sampler
 from fastheads.nn import EGCA, CODHHead, PyramidRoIAlign
@@ -121,7 +121,7 @@ class RoIHeads(nn.Module):
         """A stage's losses, and its refined boxes for the next one."""
         iou, coder, box_loss, weight = stage.settings
         candidates = torch.cat([truth.boxes, proposals.boxes], 1)
-        ious, matches = box_iou(candidates, truth.boxes).nan_to_num(0).max(2)
+        ious, matches = best_overlaps(candidates, truth.boxes)
         matches = torch.where(ious >= iou, matches, NEGATIVE)
         matches = torch.where(torch.cat([truth.labels >= 0, proposals.used], 1), matches, IGNORED)
         indices, used, positive = self.sampler(matches, ious)
