@@ -37,6 +37,7 @@ def test_anchors_are_fitted_to_small_objects(tmp_path, capsys, name, least_iou):
         ([40, 100, 400], [0, 0, 0], False, 8),
         ([9] + [60] * 99, [0] * 100, False, 8),  # a stray box
         ([9] + [60] * 99, [1] + [0] * 99, False, 3),  # a rare class
+        ([4, 5], [0, 0], False, 2),
         ([1000, 1300], [0, 0], False, 12),
         ([18] + [60] * 9, [0] * 10, True, 8),
         ([9, 12, 15], [0, 0, 0], True, 3),
@@ -101,9 +102,12 @@ def test_a_faulty_file_of_options(tmp_path, text, message):
         command("train", "--config", tmp_path / "x.yaml")
 
 
-def test_plain_aliases_work(tmp_path):
-    (tmp_path / "x.yaml").write_text("min_size: &side 640\nmax_size: *side")
-    assert options.read_file(tmp_path / "x.yaml") == {"min_size": 640, "max_size": 640}
+def test_plain_aliases_and_quoted_numbers_work(tmp_path):
+    (tmp_path / "x.yaml").write_text(
+        "min_size: &side 640\nmax_size: *side\nmodel_options: {channels: '8'}"
+    )
+    read = options.read_file(tmp_path / "x.yaml")
+    assert read["max_size"] == 640 and repr(read["model_options"]) == "{'channels': 8}"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from fastheads.errors import InputError
 
 Record = dict[str, Any]
 NO_BOX = [np.nan] * 4
-CORNERS, CORNER_AND_SIZE = 0, 1  # detectron2's values of bbox_mode, for pixels
+# detectron2's values of bbox_mode for pixels, as JSON has them and as their text.
+CORNERS, CORNER_AND_SIZE = (0, "BoxMode.XYXY_ABS"), (None, 1, "BoxMode.XYWH_ABS")
 
 
 def has_box(record: Record) -> bool:
@@ -64,9 +65,9 @@ def upright(boxes: np.ndarray, records: Sequence[Record], path: Path) -> int:
     rotated = 0
     for row, record in enumerate(records):
         mode = record.get("bbox_mode")
-        if mode == CORNERS and has_box(record):
-            boxes[row, 2:] -= boxes[row, :2]
-        elif mode not in (None, CORNERS, CORNER_AND_SIZE):
+        if mode in CORNERS:
+            boxes[row, 2:] -= boxes[row, :2] * has_box(record)
+        elif mode not in CORNER_AND_SIZE:
             raise InputError(
                 f"{path}: annotations[{row}] has the bbox_mode {str(mode)[:80]}; only 0 (corners) "
                 "and 1 (corner and size), in pixels, are supported"

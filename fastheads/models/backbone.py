@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
+from fastheads.models.batch import Size, padded_size
+
 BatchNorm = nn.modules.batchnorm._BatchNorm
 CAFFE_MEAN = (122.7717, 115.9465, 102.9801)  # RGB, of 255
 SMALL_IMAGE = (64, 96)
@@ -79,21 +81,26 @@ class Backbone(nn.Module):
         """The side to whose multiples images must be padded, if any, and the maps of a blank one."""
         config = self.body.pretrained_cfg
         side = config["input_size"][-1]
-        trials: list[tuple[int | None, tuple[int, int]]] = [(None, SMALL_IMAGE)]
-        if config.get("fixed_input_size"):
-            trials.append((side, (side, side if max_size <= side else 2 * side)))
-        for tile, size in trials:
+        trials: list[tuple[int | None, list[Size]]] = [(None, [SMALL_IMAGE])]
+        if config.get("fixed_input_size"):  # many that say so take other sizes, and some only a few
+            thin = padded_size((1, max_size))
+            trials = [
+                (None, [thin, thin[::-1], SMALL_IMAGE]),
+                (side, [(side, side if max_size <= side else 2 * side)]),
+            ]
+        for tile, sizes in trials:
             try:
                 with torch.enable_grad():
-                    return tile, self.body.eval()(self.mean.new_zeros(1, 3, *size))
-            except (AssertionError, RuntimeError, ValueError) as error:
+                    maps = [self.body.eval()(self.mean.new_zeros(1, 3, *size)) for size in sizes]
+                return tile, maps[-1]
+            except (AssertionError, IndexError, RuntimeError, ValueError) as error:
                 failure = error
         why = (
             f"it takes no image over {side}x{side}, and max_size is {max_size}"
             if config.get("fixed_input_size")
             else "it does not take images of every size"
         )
-        raise ValueError(f"the backbone {name} is not supported: {why} ({failure})") from failure
+        raise ValueError(f"the backbone {name} is not supported: {why}") from failure
 
     def _freeze(self, maps: list[Tensor], early_maps: int) -> None:
         """Also whatever no output depends on, which would stall DDP. Autograd's graph tells which."""

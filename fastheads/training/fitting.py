@@ -15,7 +15,7 @@ FITTED = ("anchor_scale", "max_detections", *BUDGETS)
 # They are those with an IoU of about a half with the finest anchor, or a third with the coarsest.
 RPN_REACH = (3, 110)
 DENSE_REACH = {"retinanet": (6, 290), "atss": (3, 220)}
-SCALES = np.arange(1, 16.5, 0.5)
+SCALES = np.arange(2, 16.5, 0.5)  # smaller anchors would barely overlap their neighbours
 # The share of boxes that a scale may miss beyond the best one, and still be preferred as more usual.
 SLACK, SLACK_IF_TRAINED = 0.02, 0.2
 
@@ -36,6 +36,7 @@ def anchor_scale(
     """
     base = base_of(model)
     low, high = RPN_REACH if base in STAGES else DENSE_REACH[base]
+    sides = sides.clip(low * SCALES[0], high * SCALES[-1])  # the nearest scale serves those best
     weights = 1 / np.bincount(labels)[labels]
     scales = sorted([usual, *SCALES.tolist()], key=lambda scale: abs(np.log(scale / usual)))
     reached = np.array(

@@ -1,5 +1,6 @@
 """The options of a training run. Each is a flag, and a key of a YAML file."""
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass, field
@@ -131,10 +132,11 @@ def parse_value(name: str, value: Any) -> Any:
 
 
 def _number_if_any(value: Any) -> Any:
-    try:
-        return None if value == "None" else float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
+    if isinstance(value, str):
+        for kind in (int, float):
+            with contextlib.suppress(ValueError):
+                return kind(value)
+    return None if value == "None" else value
 
 
 def parse_yaml(text: str | bytes, source: object) -> Any:

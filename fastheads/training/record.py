@@ -23,7 +23,7 @@ History = list[dict[str, Any]]  # a row of numbers for each finished epoch
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other runs out of the folder. The system frees the lock of a process that dies."""
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
