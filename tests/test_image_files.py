@@ -130,6 +130,13 @@ def test_a_model_that_knows_no_range_asks_for_one(tmp_path, capsys, depth, white
     assert found[0] == found[1] != []
 
 
+def test_stated_levels_may_leave_images_dim(tmp_path):
+    Image.fromarray(DEPTHS["12 bits"]).save(tmp_path / "a.tif")
+    labels = write_labels(tmp_path / "x.json", ["a.tif"])
+    command(*training(labels, tmp_path / "run", "--white-level", 65535))
+    assert models.load(tmp_path / "run/last.pt").pixel_range == (0, 65535)
+
+
 def test_images_on_different_scales_are_refused(tmp_path):
     for name, depth in (("a.tif", "12 bits"), ("b.tif", "float")):
         Image.fromarray(DEPTHS[depth]).save(tmp_path / name)

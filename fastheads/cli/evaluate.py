@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
         model = load(options.checkpoint).to(device)
         dataset = DetectionSet.read(options.annotations, options.images)
         dataset.pixel_range = pixel_range or model.pixel_range
-        dataset.check_contrast()
+        dataset.check_contrast(stated=bool(pixel_range))
         limit = model.selection.max_detections = options.max_detections or max(
             limit, model.selection.max_detections
         )

@@ -59,8 +59,11 @@ class DetectionSet(Dataset[Any]):
         paths, levels = [self.paths[i] for i in chosen], [self.levels[i] for i in chosen]
         return DetectionSet(self.annotations.of_images(chosen), paths, levels)
 
-    def check_contrast(self) -> None:
-        """Refuses a `pixel_range` that blanks the best image with objects, or flattens any."""
+    def check_contrast(self, stated: bool = False) -> None:
+        """Refuses a `pixel_range` that flattens an image with objects, or leaves them all dim.
+
+        The second is the user's choice if the range was `stated`.
+        """
         shown = [
             (levels, self.paths[index])
             for index in np.flatnonzero(self.annotations.objects_per_image()).tolist()
@@ -68,7 +71,7 @@ class DetectionSet(Dataset[Any]):
         ]
         for levels, path in shown:
             levels.check(path, self.pixel_range, FLAT)
-        for adjustable in (True, False):
+        for adjustable in (False,) if stated else (True, False):
             if alike := [pair for pair in shown if pair[0].adjustable == adjustable]:
                 levels, path = max(alike, key=lambda pair: pair[0].high - pair[0].low)
                 levels.check(path, self.pixel_range, DIM)

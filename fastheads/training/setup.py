@@ -124,8 +124,8 @@ def make_model(options: Options, splits: Splits, report: bool) -> tuple[Detector
     fitted, notes = fitting.fit(options.model, usual, given, annotations, bool(inherited))
     options = dataclasses.replace(options, model_options=inherited | fitted | options.model_options)
 
-    pixel_range = stated_range(options.black_level, options.white_level)
-    pixel_range = pixel_range or (start.get("pixel_range") if start else None)
+    stated = stated_range(options.black_level, options.white_level)
+    pixel_range = stated or (start.get("pixel_range") if start else None)
     if not pixel_range and (pixel_range := fitted_range(splits.train.levels)):
         black, white = pixel_range
         notes.append(f"Fitted black_level={black:g} and white_level={white:g} to the images")
@@ -133,7 +133,7 @@ def make_model(options: Options, splits: Splits, report: bool) -> tuple[Detector
         options.black_level, options.white_level = pixel_range
     use_pixel_range(splits, pixel_range)
     for split in splits.present:
-        split.check_contrast()
+        split.check_contrast(stated=bool(stated))
 
     categories = splits.train.annotations.categories
     torch.manual_seed(options.seed)
