@@ -10,7 +10,7 @@ from tiny_runs import command, write_labels, write_set
 
 from fastheads.data.dataset import DetectionSet, usable
 from fastheads.data.reading import read_annotations
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 
 def read(folder, *boxes):

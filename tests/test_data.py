@@ -12,7 +12,7 @@ from pycocotools.cocoeval import COCOeval
 from fastheads import cli
 from fastheads.data import evaluation, images, reading
 from fastheads.data.dataset import DetectionSet
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 
 def document():

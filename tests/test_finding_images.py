@@ -4,7 +4,7 @@ import pytest
 from tiny_runs import command, training, write_image, write_labels, write_set
 
 from fastheads.data.dataset import DetectionSet
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 
 def find(folder, names, files, images="."):

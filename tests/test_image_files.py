@@ -12,7 +12,7 @@ from tiny_runs import command, detections, save_model, training, write_labels, w
 from fastheads import models
 from fastheads.data import images
 from fastheads.data.dataset import DetectionSet
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 UPRIGHT = np.kron(np.arange(6).reshape(2, 3) * 40, np.ones((8, 8))).astype(np.uint8)
 # By the TIFF standard's table of which sides the first stored row and column are.

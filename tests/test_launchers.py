@@ -9,7 +9,7 @@ import pytest
 import torch
 from tiny_runs import training, write_set
 
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 from fastheads.training.launchers import layout
 from fastheads.training.options import Options
 

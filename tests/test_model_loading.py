@@ -6,7 +6,7 @@ import torch
 from tiny_runs import BACKBONE, save_model
 
 from fastheads import models
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 
 def test_only_loaded_weights_are_frozen(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from PIL import Image
 
 from fastheads import cli, models
 from fastheads.data.generated import write_shapes
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 from fastheads.training import loop, options, schedule
 
 SMALL = [

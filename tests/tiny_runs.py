@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from fastheads import cli, models
-from fastheads.categories import Category
+from fastheads.inputs.categories import Category
 
 BACKBONE = "test_efficientnet"
 BUDGET = {"rois_per_image": 8, "train_proposals": 20, "test_proposals": 10}

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 IMAGE_SIZE = (800, 1344)
 BACKBONE = "resnet18.tv_in1k"

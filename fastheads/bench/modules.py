@@ -176,7 +176,7 @@ def paper_workloads(settings: Settings, source: Features) -> Iterator[Workload]:
 
     scene = Scene(settings)
     sizes: dict[str, Any] = {"min_size": scene.size[0], "max_size": scene.size[1]}
-    fcos = models.create_model("fcos_ffad", **sizes).to(settings.device)
+    fcos = models.create_model("fcos_ffad", freeze_backbone=True, **sizes).to(settings.device)
     _spread_offsets(fcos)
     plain = module_runner(
         fcos, scene.run, settings, (), functools.partial(on_plain_ops, gated_pointwise.papers_form)
@@ -190,7 +190,9 @@ def paper_workloads(settings: Settings, source: Features) -> Iterator[Workload]:
         [True],
     )
 
-    codh = models.create_model("faster_rcnn_codh", **sizes).to(settings.device)
+    codh = models.create_model("faster_rcnn_codh", freeze_backbone=True, **sizes).to(
+        settings.device
+    )
     stock = _stock_faster_rcnn(scene, settings)
     layouts = {
         key: module_runner(copy.deepcopy(stock).to(memory_format=layout), scene.run, settings)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from fastheads.cli import bench, evaluate, info, inspect, predict, train
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 COMMANDS = {
     "info": info,

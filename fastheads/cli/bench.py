@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from fastheads.cli.options import add_device, device_of, positive_int
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 from fastheads.ops import __all__ as OPS
 
 
@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--suite",
-        choices=["ops", "papers", "drop-in"],
+        choices=["ops", "papers", "drop-in", "detectors"],
         default="ops",
-        help="the ops (default), the papers' modules and detectors, or accelerate()",
+        help="the ops (default), the papers' modules, accelerate(), or whole detectors",
     )
     add("--ops", nargs="+", choices=OPS, default=OPS, metavar="OP", help=f"any of {', '.join(OPS)}")
     add("--quick", action="store_true", help="forward only, and fewer rounds")
@@ -113,6 +113,10 @@ def _run_suite(options: argparse.Namespace, device: torch.device) -> None:
     results = suite.describe(settings, source)
     if options.suite == "ops":
         workloads = suite.op_workloads(options.ops, settings, source)
+    elif options.suite == "detectors":
+        from fastheads.bench import detectors
+
+        workloads = detectors.workloads(settings, source)
     else:
         from fastheads.bench import modules
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastheads.cli.options import ANNOTATIONS, add_device, add_levels, device_of, positive_int
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastheads.cli.options import ANNOTATIONS
 from fastheads.data.reading import read_annotations
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 ANNOTATIONS = "COCO JSON or Global Wheat CSV, or a folder that holds one"
 

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from fastheads.cli.options import add_device, add_levels, device_of, fraction, positive_int
-from fastheads.errors import InputError
-from fastheads.files import new_folder
+from fastheads.inputs.errors import InputError
+from fastheads.inputs.files import new_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

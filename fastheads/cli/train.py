@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 from fastheads.training.options import FIELDS, Options, parse_value, parse_yaml, read_file
 
 # What may differ when a run is resumed: where its files and devices are, and how long it goes on.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastheads.categories import Category, Id
-from fastheads.errors import InputError
+from fastheads.inputs.categories import Category, Id
+from fastheads.inputs.errors import InputError
 
 
 @dataclass

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fastheads.categories import Category, Id
 from fastheads.data import coco_boxes
 from fastheads.data.annotations import Annotations
-from fastheads.errors import InputError
+from fastheads.inputs.categories import Category, Id
+from fastheads.inputs.errors import InputError
 
 Records = list[dict[str, Any]]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 Record = dict[str, Any]
 NO_BOX = [np.nan] * 4

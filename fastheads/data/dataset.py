@@ -17,7 +17,7 @@ from fastheads.data.images import Survey, read_image, survey_all
 from fastheads.data.interruption import leave_signals_to_parent
 from fastheads.data.levels import DIM, FLAT, Levels, PixelRange
 from fastheads.data.reading import default_image_folder, read_annotations
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 logger = logging.getLogger("fastheads")
 Request = tuple[int, bool]  # an image's index, and whether to mirror it

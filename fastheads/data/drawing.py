@@ -7,8 +7,8 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from torch import Tensor
 
-from fastheads.categories import Category
 from fastheads.data.images import OWN_MARK
+from fastheads.inputs.categories import Category
 
 MAX_JPEG_SIDE = 65500
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastheads.categories import Category
 from fastheads.data import coco
 from fastheads.data.annotations import Annotations, within_one_pixel
 from fastheads.data.finding import ImageFinder
 from fastheads.data.reading import check_file_size
-from fastheads.errors import InputError
+from fastheads.inputs.categories import Category
+from fastheads.inputs.errors import InputError
 
 logger = logging.getLogger("fastheads")
 Scores = dict[str, Any]

@@ -8,8 +8,8 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from fastheads.data.images import is_own_picture
-from fastheads.errors import InputError
-from fastheads.files import files_under
+from fastheads.inputs.errors import InputError
+from fastheads.inputs.files import files_under
 
 Parts = tuple[str, ...]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastheads.data.levels import DIM, FLAT, Levels, PixelRange, to_bytes
 from fastheads.data.progress import progress_bar
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 MAX_PIXELS = 1 << 27  # 134 megapixels
 EIGHT_BITS, SIXTEEN_BITS = (0, 255), (0, 65535)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 PixelRange = tuple[float, float]  # the values of black and of white
 DIM = 1 / 15  # of a range. Twelve bits stored in 16 fill less

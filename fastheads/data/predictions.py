@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fastheads.categories import Category, Id
 from fastheads.data import drawing
 from fastheads.data.annotations import Annotations
 from fastheads.data.evaluation import label_map
 from fastheads.data.finding import ImageFinder, Missing
 from fastheads.data.images import is_own_picture
-from fastheads.errors import InputError
-from fastheads.files import files_under, replacing
+from fastheads.inputs.categories import Category, Id
+from fastheads.inputs.errors import InputError
+from fastheads.inputs.files import files_under, replacing
 
 logger = logging.getLogger("fastheads")
 SUFFIXES = (

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fastheads.data import coco, wheat
 from fastheads.data.annotations import Annotations
-from fastheads.errors import InputError
-from fastheads.files import files_under
+from fastheads.inputs.errors import InputError
+from fastheads.inputs.files import files_under
 
 MAX_FILE_BYTES = 2 << 30
 TABLES = (".csv", ".tsv", ".txt")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fastheads.categories import Category
 from fastheads.data.annotations import Annotations
-from fastheads.errors import InputError
+from fastheads.inputs.categories import Category
+from fastheads.inputs.errors import InputError
 
 COLUMNS_2020, COLUMNS_2021 = ("image_id", "bbox"), ("image_name", "boxesstring")
 SIZE_2021 = (1024, 1024)

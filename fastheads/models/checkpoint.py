@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fastheads.categories import Category
-from fastheads.errors import InputError
-from fastheads.files import replacing
+from fastheads.inputs.categories import Category
+from fastheads.inputs.errors import InputError
+from fastheads.inputs.files import replacing
 from fastheads.models.detectors import Detector
 from fastheads.models.zoo import create_model
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastheads.categories import Category
+from fastheads.inputs.categories import Category
 from fastheads.models.backbone import Backbone
 from fastheads.models.batch import Batch, Truth
 from fastheads.models.boxes import Detections, Selection

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastheads.categories import Category
-from fastheads.errors import InputError
+from fastheads.inputs.categories import Category
+from fastheads.inputs.errors import InputError
 from fastheads.models.checkpoint import read_tensors, reporting_damage
 from fastheads.models.detectors import Detector
 from fastheads.models.mmdet_config import Config, read_config

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
-from fastheads.categories import Category
+from fastheads.inputs.categories import Category
 from fastheads.models.backbone import Backbone
 from fastheads.models.boxes import DeltaCoder, Selection
 from fastheads.models.dense_heads import ATSSHead, FCOSHead, RetinaHead

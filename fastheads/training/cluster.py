@@ -9,7 +9,7 @@ import torch.distributed
 from lightning.fabric import Fabric
 
 from fastheads.data.images import Survey, survey_all
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 from fastheads.training.launchers import layout
 from fastheads.training.options import Options
 

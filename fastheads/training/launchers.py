@@ -9,7 +9,7 @@ from lightning.fabric.plugins.environments import (
     SLURMEnvironment,
 )
 
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 from fastheads.training.options import Options
 
 

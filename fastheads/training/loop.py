@@ -23,7 +23,7 @@ from fastheads.data import evaluation
 from fastheads.data.dataset import DetectionSet, Request, Sample
 from fastheads.data.interruption import Interruption, exit_status
 from fastheads.data.progress import progress_bar
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 from fastheads.models import checkpoint
 from fastheads.models.batch import on_device
 from fastheads.models.detectors import Detector

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 RECIPES = Path(__file__).parent / "recipes"
 MAX_FILE_BYTES = 1 << 20

@@ -12,8 +12,8 @@ import yaml
 from matplotlib.figure import Figure
 
 from fastheads.data.images import OWN_MARK
-from fastheads.errors import InputError
-from fastheads.files import remove_partial_files, replacing
+from fastheads.inputs.errors import InputError
+from fastheads.inputs.files import remove_partial_files, replacing
 from fastheads.training.options import Options
 
 OPTIONS, LAST, BEST, METRICS = "options.yaml", "last.pt", "best.pt", "metrics.csv"

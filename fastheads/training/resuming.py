@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastheads.data.dataset import DetectionSet
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 from fastheads.models import checkpoint
 from fastheads.training import record
 from fastheads.training.options import Options, read_file

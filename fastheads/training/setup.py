@@ -12,8 +12,8 @@ from fastheads.data.dataset import DetectionSet, Surveyor
 from fastheads.data.finding import parts_of
 from fastheads.data.generated import write_shapes
 from fastheads.data.levels import PixelRange, fitted_range, stated_range
-from fastheads.errors import InputError
-from fastheads.files import new_folder
+from fastheads.inputs.errors import InputError
+from fastheads.inputs.files import new_folder
 from fastheads.models import checkpoint, create_model
 from fastheads.models.detectors import Detector
 from fastheads.models.zoo import base_of, complete_options, default_options, list_models

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from fastheads.errors import InputError
+from fastheads.inputs.errors import InputError
 
 
 @contextmanager
