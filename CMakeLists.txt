@@ -43,6 +43,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC's generic tuning before version 11 splits unaligned 32-byte loads.
   add_instruction_set(avx2 32 -mavx2 -mfma -mtune=skylake)
   add_instruction_set(avx512 64 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
+  add_library(cpu_bfloat16 OBJECT csrc/cpu/product/bfloat16.cpp)
+  target_compile_options(cpu_bfloat16 PRIVATE -mavx512f -mavx512bw -mavx512bf16)
+  target_link_libraries(_cpu PRIVATE cpu_bfloat16)
 endif()
 
 # CUDA

@@ -93,9 +93,15 @@ class Target:
             yield
 
 
+def _instruction_sets():
+    """avx512_bf16 is avx512 but for large bfloat16 products, so it stands for both."""
+    names = list(cpu.load().module.instruction_sets)
+    return [name for name in names if f"{name}_bf16" not in names]
+
+
 def available(backends):
     device = "cuda" if HAS_GPU else "cpu"
-    found = [Target("cpu", instruction_set=name) for name in cpu.load().module.instruction_sets]
+    found = [Target("cpu", instruction_set=name) for name in _instruction_sets()]
     found += [Target("reference"), Target("cuda", device)]
     if HAS_GPU:
         found.append(Target("reference", "cuda"))

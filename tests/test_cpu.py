@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import itertools
+import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -134,3 +136,22 @@ def test_results_are_rounded_as_torch_rounds_them(cpu_target, dtype):
     )
     output = ops.deform_conv2d(*zeros, bias).flatten()
     torch.testing.assert_close(output, bias.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 code")
+def test_only_the_avx_builds_have_avx_instructions():
+    """The linker keeps one copy of a template that the builds share, and it must be the baseline's."""
+    command = ["objdump", "-dC", "--no-show-raw-insn", cpu.load().module.__file__]
+    functions = re.split(r"\n[0-9a-f]+ <(.*)>:\n", subprocess.check_output(command, text=True))[1:]
+    with_avx = [
+        name
+        for name, code in zip(functions[::2], functions[1::2], strict=True)
+        if re.search(r":\tv[a-z]", code)
+    ]
+    # A clone is private to the build that made it.
+    assert any("baseline::" in name for name in functions[::2]) and len(with_avx) > 100
+    assert [
+        name
+        for name in with_avx
+        if not re.search(r"\b(avx2|avx512|avx512_bf16)::|\[clone \.(isra|constprop)", name)
+    ] == []

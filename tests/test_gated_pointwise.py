@@ -111,9 +111,16 @@ def test_half_rows_of_any_layer(pointwise_target, options):
     check_against_oracle("afe", cases.afe(**options), pointwise_target, torch.float16)
 
 
-def test_an_infinity_in_a_half_row_that_switches_every_unit_off(pointwise_target):
+def test_an_infinity_in_a_half_row_that_switches_every_unit_off(triton_target):
     arguments = convert(cases.afe(), torch.float16)
     arguments["w1"], arguments["x"][2, 3] = arguments["w1"].abs(), -torch.inf
-    actual = ops.afe(**convert(arguments, device=pointwise_target.device))
+    actual = ops.afe(**convert(arguments, device=triton_target.device))
     expected = oracles.afe(**convert(arguments, torch.float64))
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", BOTH)
+def test_a_large_unit_that_is_off_costs_float32_no_accuracy(cpu_target, name):
+    arguments = cases.of(name, width=300)
+    arguments["b1"][0], arguments["w2"][0] = -3000, 50
+    check_against_oracle(name, arguments, cpu_target)

@@ -110,7 +110,7 @@ def test_threads_share_one_long_list(cpu_target, threads, labels):
 
 
 @pytest.mark.parametrize(("limit", "max_kept"), [(1, None), (80_000, None), (80_000, 513)])
-def test_a_table_that_is_made_in_bands(cuda_target, limit, max_kept, monkeypatch):
+def test_a_table_that_is_made_in_slices(cuda_target, limit, max_kept, monkeypatch):
     monkeypatch.setattr(cuda, "SCRATCH_BYTES", limit)
     check(cuda_target, *draw(2, 900, 700), 0.3, max_kept=max_kept)
 

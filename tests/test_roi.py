@@ -194,3 +194,21 @@ def test_sr_with_wide_weights_in_any_layout(cpu_target, count, transposed):
     if transposed:
         arguments["weight"] = arguments["weight"].mT.contiguous().mT
     check_against_oracle("roi_align_sr", arguments, cpu_target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize(("size", "ratio"), [((1, 1), 1), ((2, 3), 2), ((2, 1), 0)])
+def test_many_rois_of_few_samples(cpu_target, dtype, size, ratio, threads):
+    threads(2)
+    options = {"output_size": size, "sampling_ratio": ratio, "strides": (128, 200), "gate": False}
+    arguments = cases.pyramid_roi_align(channels=3, count=900, **options)
+    check_against_oracle(
+        "pyramid_roi_align", convert(arguments, dtype, boxes_too=dtype == torch.float64), cpu_target
+    )
+    arguments["rois"][700, 3] = torch.nan
+    assert ops.pyramid_roi_align(**arguments).isnan().flatten(1).all(1).nonzero().tolist() == [
+        [700]
+    ]
+    arguments["rois"][[600, 800], 0] = 2
+    with pytest.raises(RuntimeError, match=r"rois\[600\] has an image index outside"):
+        ops.pyramid_roi_align(**arguments)

@@ -15,6 +15,7 @@ FILES = [
     "test_every_op.py",
     "test_fuzz.py",
     "test_nms.py",
+    "test_bfloat16.py",
     "test_cuda_kernels.py",
 ]
 

@@ -128,14 +128,14 @@ FH_INLINE void weigh_axis(const RoiAxis& axis, int bins, int size, const AxisWei
       const auto [low, fraction] = clamp_to_axis(position, size);
       for (int side = 0; side < (fraction > 0 ? 2 : 1); ++side) {
         // Positions rise, so a cell seen before is one of the last two.
-        int slot = count;
-        while (slot > bin_start && out.cells[slot - 1] >= low + side) --slot;
-        if (slot == count) {
+        int place = count;
+        while (place > bin_start && out.cells[place - 1] >= low + side) --place;
+        if (place == count) {
           if (count == capacity) continue;
           out.cells[count] = low + side;
           out.weights[count++] = 0;
         }
-        out.weights[slot] += T(share * (side ? fraction : 1 - fraction));
+        out.weights[place] += T(share * (side ? fraction : 1 - fraction));
       }
     }
   }

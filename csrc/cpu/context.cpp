@@ -16,8 +16,8 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes
 #endif
 }
 
-Context::Context(int threads, std::function<void*(Index)> allocate)
-    : threads_(threads), allocate_(std::move(allocate)) {}
+Context::Context(int threads, bool has_bfloat16, std::function<void*(Index)> allocate)
+    : threads_(threads), has_bfloat16_(has_bfloat16), allocate_(std::move(allocate)) {}
 
 void Context::limit_threads(double operations) {
   constexpr double kWorthWaking = 1e5;  // about ten microseconds of vector work

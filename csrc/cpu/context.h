@@ -36,12 +36,18 @@ struct PerThread {
 class Context {
  public:
   // `allocate` returns memory, aligned to a cache line, that outlives the call.
-  Context(int threads, std::function<void*(Index)> allocate);
+  Context(int threads, bool has_bfloat16, std::function<void*(Index)> allocate);
 
   int threads() const { return threads_; }
 
   // Uses fewer threads when `operations` would not repay waking them.
   void limit_threads(double operations);
+
+  // Whether products round their factors to bfloat16. That must follow from the call alone, and not
+  // from how it is shared among threads. `least_side` is that of the call's typical product.
+  bool multiplies_in_bfloat16() const { return has_bfloat16_ && is_bfloat16_ && is_large_; }
+  void set_dtype(DType dtype) { is_bfloat16_ = dtype == DType::kBFloat16; }
+  void set_product_size(Index least_side) { is_large_ = least_side >= 32; }
 
   // Uninitialised scratch. Not for use inside parallel_for.
   template <typename T>
@@ -81,6 +87,7 @@ class Context {
   void* take_bytes(Index bytes);
 
   int threads_;
+  bool has_bfloat16_, is_bfloat16_ = false, is_large_ = false;
   std::function<void*(Index)> allocate_;
   static constexpr Index kBlock = 64 << 10;  // small requests share a block
   alignas(64) char first_block_[kBlock];     // so that a small call never has to ask Python

@@ -13,7 +13,12 @@
 namespace fastheads::cpu::FH_ISA {
 namespace {
 
-using FH_ISA::is_read_in_place;
+using FH_ISA::is_read_in_place, FH_ISA::writes_any_dtype;
+
+template <typename Call>
+bool writes_any_dtype(const Call&) {
+  return false;
+}
 
 template <typename Call>
 bool is_read_in_place(const Call&, const Tensor*) {
@@ -23,6 +28,7 @@ bool is_read_in_place(const Call&, const Tensor*) {
 // Calls body(zero of the compute type, conversions) once the operands of `call` have that type.
 template <typename Call, typename Body>
 void converting(Call& call, Context& context, Body&& body) {
+  context.set_dtype(floats_of(call)[0]->dtype);
   const auto run = [&](auto zero) {
     Conversions<decltype(zero)> conversions(context);
     for (Tensor* operand : floats_of(call)) {
@@ -37,7 +43,7 @@ void converting(Call& call, Context& context, Body&& body) {
 template <typename Call>
 void forward(Call call, Tensors outputs, Context& context) {
   converting(call, context, [&](auto zero, auto& conversions) {
-    for (Tensor& output : outputs) conversions.redirect(output);
+    for (Tensor& output : outputs) conversions.redirect(output, writes_any_dtype(call));
     forward_in<decltype(zero)>(call, outputs, context);
   });
 }

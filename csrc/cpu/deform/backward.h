@@ -1,6 +1,10 @@
-// The gradients of deformable convolution, for one task or two. Each chunk of positions goes
-// through two phases: one split by position, then one split by what it adds into, so that every sum
-// has one owner and one order.
+// The gradients of deformable convolution, for one task or two. With G the output's gradient:
+//   sample gradients = W^T G, which are scattered to the input with the bilinear weights, and
+//   dotted with the corners for the offsets and masks; the weight's gradient = G samples^T.
+//
+// The input channels go a slice at a time, and the positions a chunk at a time. Each chunk has two
+// phases: one split by position, then one split by what it adds into, so that every sum has one
+// owner and one order.
 #pragma once
 
 #include "cpu/deform/sampling.h"
@@ -110,8 +114,8 @@ class DeformBackward {
 
   // The chunk's output gradients for one group, as [position, output channel].
   Panels<T> chunk_grads(Index group) const {
-    const Index slot = group - slice_.begin / shape_.group_channels;
-    return Panels<T>::packed(chunk_grads_ + slot * chunk_size_ * padded_outs_, chunk_size_);
+    const Index place = group - slice_.begin / shape_.group_channels;
+    return Panels<T>::packed(chunk_grads_ + place * chunk_size_ * padded_outs_, chunk_size_);
   }
 
   // The gradients of one tap's samples in the chunk, as [position, channel of the slice].
@@ -138,7 +142,7 @@ class DeformBackward {
         read_pixels(grad, first + i, lesser(first + i + kPanel<T>, last),
                     grads.panel(i).transposed());
       }
-      multiply(rows, count, outs, weight_.from(row), grads, products.from(row), false);
+      multiply(context_, rows, count, outs, weight_.from(row), grads, products.from(row), false);
     });
 
     PositionRun<T> run(call_, shape_, task_, first, last);
@@ -262,7 +266,7 @@ class DeformBackward {
                [&](Index group, Range rows) {
                  const Index row = rows.begin - first;
                  for_groups({0, chunk_.size()}, kSumLength, [&](Index, Range positions) {
-                   multiply(rows.size(), shape_.group_out_channels, positions.size(),
+                   multiply(context_, rows.size(), shape_.group_out_channels, positions.size(),
                             Matrix<T>{columns_, column_stride_}.from(row, positions.begin),
                             chunk_grads(group).from(positions.begin),
                             Panels<T>::row_major(grad_weight_, padded_outs_).from(row), true);

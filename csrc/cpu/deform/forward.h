@@ -1,5 +1,9 @@
-// Deformable convolution, sampling first. Columns are laid out with pixels across the vector lanes,
-// so the weight is used as it stands and groups of any width fill the vectors.
+// out[p] = bias + sum over taps k of W_k . (mask[k, p] * bilinear(input, p + tap k + offset[k, p]))
+//
+// This kernel samples first. A thread takes a tile of positions, samples a slice of the channels
+// into columns, and multiplies those by the weight while they are in L2. Columns have positions
+// across the vector lanes, so the weight is used as it stands and groups of any width fill the
+// vectors.
 #pragma once
 
 #include "cpu/deform/sampling.h"
@@ -51,7 +55,7 @@ void deform_sample_first(const DeformCall& call, const Tensors& outputs, Context
       for_groups(slice, shape.group_channels, [&](Index group, Range channels) {
         const Index out = group * shape.group_out_channels;
         const Index done = channels.begin - group * shape.group_channels;
-        multiply(shape.group_out_channels, end - begin, channels.size() * shape.taps,
+        multiply(context, shape.group_out_channels, end - begin, channels.size() * shape.taps,
                  weight.from(out, done * shape.taps),
                  columns.from((channels.begin - slice.begin) * shape.taps), sums.from(out),
                  call.bias || done > 0);

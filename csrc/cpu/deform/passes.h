@@ -1,6 +1,7 @@
 // Deformable convolution and TaConv: chooses the kernel for a call.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "cpu/deform/backward.h"
@@ -15,8 +16,14 @@ inline auto floats_of(DeformCall& call) {
                     &call.offsets[1], &call.masks[0], &call.masks[1]};
 }
 
+inline Index least_product_side(const DeformCall& call) {
+  const DeformShape shape(call);
+  return std::min({shape.group_out_channels, shape.group_channels * shape.taps, shape.positions()});
+}
+
 template <typename T>
 void forward_in(const DeformCall& call, const Tensors& outputs, Context& context) {
+  context.set_product_size(least_product_side(call));
   if (has_few_positions(call)) return deform_few_positions<T>(call, outputs, context);
   projecting_pays(call) ? deform_project_first<T>(call, outputs, context)
                         : deform_sample_first<T>(call, outputs, context);
@@ -25,6 +32,7 @@ void forward_in(const DeformCall& call, const Tensors& outputs, Context& context
 template <typename T>
 void backward_in(const DeformCall& call, const Tensors& grad_outputs, const DeformCall& grads,
                  Context& context) {
+  context.set_product_size(least_product_side(call));
   DeformBackward<T>(call, grad_outputs, grads, context).run();
 }
 

@@ -1,6 +1,9 @@
-// TaConv, projecting first. Sampling commutes with mixing channels, so each tap's weight is applied
-// to the map once and both tasks sample the result: half the products of sampling first. The result
-// is nine times the map, so it exists one band of rows at a time.
+// TaConv, projecting first: out_t[p] = bias + sum over taps k of mask_t[k, p] * bilinear(W_k input,
+// ..).
+//
+// Sampling commutes with mixing channels, so each tap's weight is applied to the map once and both
+// tasks sample the result: half the products of sampling first. The result is nine times the map,
+// so it exists for one "band" of the input's rows at a time. A thread owns some output channels.
 #pragma once
 
 #include "cpu/deform/bands.h"
@@ -9,7 +12,7 @@ namespace fastheads::cpu::FH_ISA {
 
 inline bool projecting_pays(const DeformCall& call) {
   const DeformShape shape(call);
-  // Below these sizes, the products saved cost less than sorting and re-laying the weight.
+  // Below these sizes, the products saved cost less than sorting and repacking the weight.
   const bool saves_work = call.tasks == 2 && 2 * shape.cells() <= 3 * shape.out_cells() &&
                           shape.channels >= 32 && shape.out_channels >= 16 &&
                           shape.positions() >= 32;
@@ -34,7 +37,7 @@ Panels<T> pack_by_tap(const Tensor& weight, const DeformShape& shape, Context& c
                   packed.from(tap * shape.channels).panel(begin));
     }
   });
-  return packed;
+  return for_many_products(context, packed, depth, shape.out_channels, shape.channels);
 }
 
 template <typename T>
@@ -85,7 +88,7 @@ void deform_project_first(const DeformCall& call, const Tensors& outputs, Contex
                   sums);
       for_groups({0, batch.size() * shape.cells()}, bands.cells(), [&](Index band, Range cells) {
         for (int tap = 0; tap < shape.taps; ++tap) {
-          multiply(cells.size(), end - begin, shape.channels, pixels.from(cells.begin),
+          multiply(context, cells.size(), end - begin, shape.channels, pixels.from(cells.begin),
                    weight.from(tap * shape.channels, begin),
                    Panels<T>::row_major(projected.data, width), false);
           const auto [samples, count] = bands.samples(band, tap);

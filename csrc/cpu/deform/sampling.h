@@ -1,4 +1,6 @@
-// What the deformable kernels share: locating runs of samples, and blending their corners.
+// What the deformable kernels share: sample = mask * the sum over four corners of their bilinear
+// weight times their cell. A "position" numbers the output pixels of the whole batch. Samples are
+// located in vectors, for one tap of a run of consecutive positions.
 #pragma once
 
 #include <limits>

@@ -1,7 +1,14 @@
-// AFE and CCR, backward.
+// AFE and CCR, backward. A unit is "on" for the values of x on one side of its knee, and is linear
+// there. So all its gradients follow from four sums over the steps where it is on: of 1, of x, of
+// the output's gradient g, and of g x. One pass over a strip takes those. A second gives
+//   grad x = g + sum over the units that are on of w1 * (gain * g + mean_grad).
+// A unit that is never on gets gradients of exactly zero.
 #pragma once
 
+#include <tuple>
+
 #include "cpu/gated_pointwise/strips.h"
+#include "cpu/simd/lane_mask.h"
 
 namespace fastheads::cpu::FH_ISA {
 
@@ -10,7 +17,7 @@ class GatedPointwiseBackward : GatedStrips<T> {
   using Base = GatedStrips<T>;
   using Base::kWidth, Base::kVectors, Base::kBlock, Base::call_, Base::context_, Base::units_,
       Base::eca_size_, Base::strips_, Base::segments_, Base::bundle_, Base::strip_size_,
-      Base::x_scratch_, Base::sum_of, Base::at_least, Base::for_bundles, Base::open_strip,
+      Base::x_scratch_, Base::sum_of, Base::hidden_one, Base::for_bundles, Base::open_strip,
       Base::sum_steps, Base::for_eca_taps, Base::compute_gates;
   using typename Base::V, typename Base::Lanes, typename Base::Unit, typename Base::Bundle,
       typename Base::Strip;
@@ -23,6 +30,8 @@ class GatedPointwiseBackward : GatedStrips<T> {
     const Index row = 3 * units_ + eca_size_ + 1, rows = Index(segments_.size()) * strips_;
     T* const partials = context_.template take<T>(rows * row);
     const auto grad_scratch = context_.template take_per_thread<T>(bundle_ * strip_size_);
+    const auto on_scratch = context_.template take_per_thread<OnSums>(units_ + 1);
+    const Switch* switches = make_switches();
     for_bundles([&](const Bundle& bundle, int thread) {
       T *const x = x_scratch_[thread], *const grad = grad_scratch[thread];
       this->template copy_strips<true>(call_.x, bundle, x);
@@ -30,10 +39,14 @@ class GatedPointwiseBackward : GatedStrips<T> {
       for (Index i = 0; i < bundle.strips.size(); ++i) {
         const Strip strip = open_strip(bundle, x + i * strip_size_, grad + i * strip_size_, thread);
         T* partial = partials + (bundle.segment * strips_ + bundle.strips.begin + i) * row;
-        partial[row - 1] = weigh_hidden(strip);
+        OnSums* sums = on_scratch[thread];
+        partial[row - 1] = sum_where_on(strip, switches, sums);
         compute_gates(strip);
         propagate_gates(strip, partial + 2 * units_, partial + 3 * units_);
-        if (grads.x || grads.w1 || grads.b1) propagate_hidden(strip, partial, partial + units_);
+        for (Index j = 0; j < units_; ++j) {
+          std::tie(partial[j], partial[units_ + j]) = first_layer_grads(strip.units[j], sums[j]);
+        }
+        if (grads.x) propagate_to_input(strip, switches);
       }
       if (grads.x) this->template copy_strips<false>(grads.x, bundle, grad);
     });
@@ -53,29 +66,82 @@ class GatedPointwiseBackward : GatedStrips<T> {
   }
 
  private:
-  // Backward keeps the plain form, so that a dead unit's gradients are exactly zero. Fills each
-  // unit's mean and weighted sum, and returns the sum of the gradient.
-  T weigh_hidden(const Strip& strip) const {
-    T total = 0;
-    for_groups({0, strip.steps}, kBlock, [&](Index, Range block) {
-      total += sum_of(sum_steps(block, strip.grad));
-      for (Unit* unit = strip.units; unit < strip.units + units_; ++unit) {
-        const T w1 = unit->w1, b1 = unit->b1;
-        V sums[4] = {}, weighted[4] = {};
-        Base::template for_vectors<4>(block, [&](auto count, Index i) FH_INLINE_LAMBDA {
-          FH_UNROLL for (int v = 0; v < count.value; ++v) {
-            const V hidden = at_least(0, w1 * load<V>(strip.x + i + v * kLanes<T>) + b1);
-            sums[v] += hidden;
-            weighted[v] += hidden * load<V>(strip.grad + i + v * kLanes<T>);
-          }
-        });
-        FH_UNROLL for (int v = 0; v < 4; ++v) {
-          unit->mean.parts[v % kVectors] += sums[v] * (T(1) / T(strip.steps));
-          unit->weighted.parts[v % kVectors] += weighted[v];
+  // A unit is on where sign * x > edge.
+  struct Switch {
+    T sign, edge;
+    Index unit;
+  };
+  struct OnSums {
+    Lanes count, x, grad, product;
+  };
+  static constexpr int kGroup = kVectorBytes == 64 ? 4 : 2;  // units whose sums fit the registers
+
+  // The rising units come first. The last group is filled up with a spare unit that is never on.
+  const Switch* make_switches() const {
+    Switch* switches = context_.template take<Switch>(units_ + kGroup);
+    std::fill_n(switches + units_, kGroup, Switch{-1, T(HUGE_VAL), units_});
+    for (Index j = 0, rising = 0, falling = units_; j < units_; ++j) {
+      const double w = *call_.w1.template at<T>(j), b = call_.b1 ? *call_.b1.template at<T>(j) : 0;
+      const double edge = w != 0 ? -b / std::abs(w) : b > 0 ? -HUGE_VAL : HUGE_VAL;
+      // Rounded down, so that a value in T is over it exactly if it is over the true edge.
+      const T rounded = T(edge) > edge ? std::nextafter(T(edge), T(-HUGE_VAL)) : T(edge);
+      switches[w < 0 ? --falling : rising++] = {T(w < 0 ? -1 : 1), rounded, j};
+    }
+    return switches;
+  }
+
+  // Adds a block of steps to the sums of kGroup units, of which the first `Rising` rise.
+  template <int Rising = 0>
+  static void sum_group(const Strip& strip, Range block, const Switch* group, OnSums* totals) {
+    if constexpr (Rising < kGroup) {
+      if (group[Rising].sign > 0) return sum_group<Rising + 1>(strip, block, group, totals);
+    }
+    const V one = hidden_one();
+    T edges[kGroup];
+    FH_UNROLL for (int j = 0; j < kGroup; ++j) edges[j] = group[j].edge;
+    for (int v = 0; v < kVectors; ++v) {
+      V sums[kGroup][3] = {};
+      LaneCounts<T> counts[kGroup] = {};
+      for (Index i = block.begin * kWidth + v * kLanes<T>; i < block.end * kWidth; i += kWidth) {
+        const V x = load<V>(strip.x + i), grad = load<V>(strip.grad + i);
+        FH_UNROLL for (int j = 0; j < kGroup; ++j) {
+          const LaneMask<T> on(j < Rising ? x : -x, edges[j]);
+          on.count(counts[j]), on.add(sums[j][0], x);
+          on.add(sums[j][1], grad, one), on.add_product(sums[j][2], grad, x);
         }
       }
+      FH_UNROLL for (int j = 0; j < kGroup; ++j) {
+        OnSums& total = totals[group[j].unit];
+        total.count.parts[v] += __builtin_convertvector(counts[j], V);
+        total.x.parts[v] += sums[j][0], total.grad.parts[v] += sums[j][1];
+        total.product.parts[v] += sums[j][2];
+      }
+    }
+  }
+
+  // Fills each unit's sums, mean and weighted sum, and returns the sum of the gradient.
+  T sum_where_on(const Strip& strip, const Switch* switches, OnSums* sums) const {
+    std::fill_n(sums, units_ + 1, OnSums{});
+    Lanes all_x{}, all_grads{};
+    for_groups({0, strip.steps}, kBlock, [&](Index, Range block) {
+      for (Index j = 0; j < units_; j += kGroup) sum_group(strip, block, switches + j, sums);
+      const Lanes x = sum_steps(block, strip.x), grads = sum_steps(block, strip.grad);
+      for (int v = 0; v < kVectors; ++v)
+        all_x.parts[v] += x.parts[v], all_grads.parts[v] += grads.parts[v];
     });
-    return total;
+    for (Index j = 0; j < units_; ++j) {
+      Unit& unit = strip.units[j];
+      const OnSums& on = sums[j];
+      for (int v = 0; v < kVectors; ++v) {
+        // What is not finite must reach the gradients even where the unit is off.
+        const V nan_x = all_x.parts[v] == all_x.parts[v] ? V{} : all_x.parts[v];
+        unit.mean.parts[v] =
+            (unit.w1 * on.x.parts[v] + unit.b1 * on.count.parts[v]) / T(strip.steps) + nan_x;
+        unit.weighted.parts[v] = unit.w1 * on.product.parts[v] + unit.b1 * on.grad.parts[v] +
+                                 0 * all_grads.parts[v] + nan_x;
+      }
+    }
+    return sum_of(all_grads);
   }
 
   void propagate_gates(const Strip& strip, T* grad_w2, T* grad_eca) const {
@@ -95,35 +161,44 @@ class GatedPointwiseBackward : GatedStrips<T> {
     }
   }
 
-  void propagate_hidden(const Strip& strip, T* grad_w1, T* grad_b1) const {
-    std::fill_n(grad_w1, units_, T(0));
-    std::fill_n(grad_b1, units_, T(0));
-    for_groups({0, strip.steps}, kBlock, [&](Index, Range block) {
-      alignas(64) T grad_x[kBlock * kWidth];
-      const T* x = strip.x + block.begin * kWidth;
-      T* grad_y = strip.grad + block.begin * kWidth;
-      std::copy_n(grad_y, block.size() * kWidth, grad_x);
-      for (Index j = 0; j < units_; ++j) {
-        const Unit& unit = strip.units[j];
-        const T w1 = unit.w1, b1 = unit.b1;
-        const Lanes gain = unit.gain, mean_grad = unit.mean_grad;
-        Lanes weight_sum{}, bias_sum{};
-        for (Index step = 0; step < block.size(); ++step) {
-          FH_UNROLL for (int v = 0; v < kVectors; ++v) {
-            const Index i = step * kWidth + v * kLanes<T>;
-            const V value = load<V>(x + i);
-            const V through = gain.parts[v] * load<V>(grad_y + i) + mean_grad.parts[v];
-            const V grad = w1 * value + b1 > 0 ? through : V{};
-            store(grad_x + i, load<V>(grad_x + i) + w1 * grad);
-            weight_sum.parts[v] += grad * value;
-            bias_sum.parts[v] += grad;
+  // Those of w1 and b1.
+  static std::pair<T, T> first_layer_grads(const Unit& unit, const OnSums& on) {
+    V w1{}, b1{};
+    for (int v = 0; v < kVectors; ++v) {
+      w1 += unit.gain.parts[v] * on.product.parts[v] + unit.mean_grad.parts[v] * on.x.parts[v];
+      b1 += unit.gain.parts[v] * on.grad.parts[v] + unit.mean_grad.parts[v] * on.count.parts[v];
+    }
+    return {sum_lanes<T>(w1), sum_lanes<T>(b1)};
+  }
+
+  void propagate_to_input(const Strip& strip, const Switch* switches) const {
+    for (Unit* unit = strip.units; unit < strip.units + units_; ++unit) {
+      for (int v = 0; v < kVectors; ++v)
+        unit->gain.parts[v] *= unit->w1, unit->mean_grad.parts[v] *= unit->w1;
+    }
+    const V one = hidden_one();
+    Base::template for_vectors<kVectorBytes == 64 ? 8 : 4>(
+        {0, strip.steps}, [&](auto count, Index i) FH_INLINE_LAMBDA {
+          constexpr int N = count.value;
+          V facing[N], slopes[N], shifts[N] = {};
+          FH_UNROLL for (int v = 0; v < N; ++v) facing[v] = load<V>(strip.x + i + v * kLanes<T>),
+                                                slopes[v] = V{} + 1;
+          const Switch* next = switches;
+          for (const T sign : {1, -1}) {
+            for (; next < switches + units_ && next->sign == sign; ++next) {
+              const Unit& unit = strip.units[next->unit];
+              FH_UNROLL for (int v = 0; v < N; ++v) {
+                const LaneMask<T> on(facing[v], next->edge);
+                on.add(slopes[v], unit.gain.parts[v % kVectors], one),
+                    on.add(shifts[v], unit.mean_grad.parts[v % kVectors], one);
+              }
+            }
+            FH_UNROLL for (int v = 0; v < N; ++v) facing[v] = -facing[v];
           }
-        }
-        grad_w1[j] += sum_of(weight_sum);
-        grad_b1[j] += sum_of(bias_sum);
-      }
-      std::copy_n(grad_x, block.size() * kWidth, grad_y);
-    });
+          T* grad = strip.grad + i;
+          FH_UNROLL for (int v = 0; v < N; ++v)
+              store(grad + v * kLanes<T>, slopes[v] * load<V>(grad + v * kLanes<T>) + shifts[v]);
+        });
   }
 };
 

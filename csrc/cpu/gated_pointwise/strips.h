@@ -1,6 +1,10 @@
-// AFE and CCR. Both pool along one dimension of x, so both work on strips: a cache line of
-// independent pools across the vector lanes, by all the steps of those pools. The hidden layer is
-// recomputed in registers wherever it is needed.
+// AFE and CCR: y = x + b2 + sum_j w2_j * g_j * h_j, for h_j = relu(w1_j * x + b1_j) and
+// g = sigmoid(conv1d(mean(h), eca)).
+//
+// A "pool" is what one mean covers: a row for AFE, and one image's part of a column for CCR. Its
+// elements are its "steps". The kernels work on "strips": a cache line of pools across the vector
+// lanes, by all their steps. A thread takes a "bundle" of neighbouring strips, which it copies in
+// and out together. The hidden layer is recomputed in registers wherever it is needed.
 #pragma once
 
 #include <cmath>
@@ -92,6 +96,13 @@ class GatedStrips {
     V total{};
     FH_UNROLL for (int v = 0; v < kVectors; ++v) total += lanes.parts[v];
     return sum_lanes<T>(total);
+  }
+
+  // Some processors add and compare on one pair of units, and multiply on another. A sum written as
+  // `sum += one * value`, with a 1 that the compiler cannot see, keeps both pairs busy.
+  static V hidden_one() {
+    volatile T one = 1;
+    return V{} + one;
   }
 
   // A NaN value stays NaN.

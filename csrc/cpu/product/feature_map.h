@@ -1,4 +1,4 @@
-// Reading, writing and re-laying [N, C, H, W] maps of any strides.
+// Reading, writing and transposing [N, C, H, W] maps of any strides.
 #pragma once
 
 #include "cpu/context.h"

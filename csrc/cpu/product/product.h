@@ -2,6 +2,8 @@
 // them, in cache and already in panels, and sums in an order that no thread count changes.
 #pragma once
 
+#include "cpu/context.h"
+#include "cpu/product/bfloat16.h"
 #include "cpu/product/matrix.h"
 
 namespace fastheads::cpu::FH_ISA {
@@ -16,6 +18,7 @@ template <typename T>
 struct Panels {
   T* data;
   Index row_stride, panel_stride;
+  bool is_paired = false;  // see `for_many_products`
 
   // Each panel stored whole, one after another: the fastest layout for the right operand.
   static Panels packed(T* data, Index rows) { return {data, kPanel<T>, rows * kPanel<T>}; }
@@ -23,7 +26,8 @@ struct Panels {
 
   // `column` is a multiple of kPanel.
   FH_INLINE Panels from(Index row, Index column = 0) const {
-    return {data + row * row_stride + column / kPanel<T> * panel_stride, row_stride, panel_stride};
+    return {data + row * row_stride + column / kPanel<T> * panel_stride, row_stride, panel_stride,
+            is_paired};
   }
   FH_INLINE Matrix<T> panel(Index column) const { return {from(0, column).data, row_stride}; }
 };
@@ -35,6 +39,25 @@ void copy_to_panels(Index rows, Index columns, Matrix<T> source, Panels<T> targe
     copy_matrix(rows, width, source.from(0, column), target.panel(column));
     fill_matrix(rows, kPanel<T> - width, T(0), target.panel(column).from(0, width));
   }
+}
+
+template <typename T>
+constexpr bool kMayRound = std::is_same_v<T, float> && kVectorBytes == 64;
+
+// Readies packed panels to be the right operand of many products, each of which starts at a
+// multiple of `row_unit` rows. For bfloat16 products, that rounds them once.
+template <typename T>
+Panels<T> for_many_products(const Context& context, Panels<T> packed, Index rows, Index columns,
+                            Index row_unit) {
+  if constexpr (kMayRound<T>) {
+    if (context.multiplies_in_bfloat16() && row_unit % 2 == 0) {
+      context.parallel_ranges(columns, kPanel<T>, [&](Index column, Index, int) {
+        avx512_bf16::pair_in_place(packed.from(0, column).data, rows);
+      });
+      return {packed.data, packed.row_stride / 2, packed.panel_stride, true};
+    }
+  }
+  return packed;
 }
 
 template <typename T, int Rows>
@@ -53,8 +76,15 @@ __attribute__((noinline)) void multiply_block(Index depth, const T* a, Index a_s
 
 // c = a b, or c += a b. The rows of `a` are contiguous.
 template <typename T>
-void multiply(Index rows, Index columns, Index depth, Matrix<T> a, Panels<T> b, Panels<T> c,
-              bool add) {
+void multiply(const Context& context, Index rows, Index columns, Index depth, Matrix<T> a,
+              Panels<T> b, Panels<T> c, bool add) {
+  if constexpr (kMayRound<T>) {
+    if (context.multiplies_in_bfloat16()) {
+      return avx512_bf16::multiply_in_bfloat16({rows, columns, depth, a.data, a.row_stride, b.data,
+                                                b.row_stride, b.panel_stride, c.data, c.row_stride,
+                                                c.panel_stride, add, b.is_paired});
+    }
+  }
   static constexpr decltype(&multiply_block<T, 1>) kBlocks[kProductRows] = {
       multiply_block<T, 1>, multiply_block<T, 2>, multiply_block<T, 3>,
       multiply_block<T, 4>, multiply_block<T, 5>, multiply_block<T, 6>};

@@ -1,9 +1,16 @@
-// RoIAlign over a pyramid, with the optional gate.
+// pooled[r, c, i, j] = gate[image, c] * sum over y, x of row weight[r, i, y] * column weight[r, j,
+// x]
+//                      * map[image, c, y, x]
+//
+// A RoI's "footprint" holds those weights, summed over each bin's samples, so that a cell under a
+// bin is read once. Forward, the threads share out the RoIs. Backward, a thread owns some channels
+// of one map, and adds its RoIs in order.
 #pragma once
 
 #include <vector>
 
 #include "cpu/roi/pyramid.h"
+#include "cpu/simd/conversions.h"
 
 namespace fastheads::cpu::FH_ISA {
 
@@ -19,6 +26,28 @@ Index pooled_channels(const Pyramid<T>& pyramid) {
   return lesser(pyramid.channels, round_up(ceil_div(16384, pyramid.bins), 8 * kLanes<T>));
 }
 
+// Writes runs of a contiguous output. If it is narrower than T, a run goes through L1 on its way.
+template <typename T>
+class OutputRuns {
+ public:
+  OutputRuns(const Tensor& output, Index longest, Context& context)
+      : output_(output),
+        is_half_(output.dtype == DType::kFloat16 || output.dtype == DType::kBFloat16),
+        scratch_(context.take_per_thread<T>(is_half_ ? longest : 0)) {}
+
+  // `fill` gets the place for `count` values, which go to the output from its element `first` on.
+  template <typename Fill>
+  FH_INLINE void write(Index first, Index count, int thread, Fill&& fill) const {
+    fill(is_half_ ? scratch_[thread] : output_.at<T>() + first);
+    if (is_half_) Conversions<T>::narrow(scratch_[thread], count, output_, first);
+  }
+
+ private:
+  const Tensor& output_;
+  const bool is_half_;
+  const PerThread<T> scratch_;
+};
+
 // The output is contiguous.
 template <typename T>
 void roi_align_forward(const RoiCall& call, const Tensor& output, Context& context) {
@@ -26,19 +55,20 @@ void roi_align_forward(const RoiCall& call, const Tensor& output, Context& conte
   const Pyramid<T> pyramid(call, context, true);
   const Index block = pooled_channels(pyramid);
   const auto scratch = context.take_per_thread<T>(pyramid.bins * block);
+  const OutputRuns<T> runs(output, pyramid.bins * block, context);
   const Index piece = context.even_piece(pyramid.count, 1, 32);
   context.parallel_ranges(pyramid.count, piece, [&](Index begin, Index end, int thread) {
     const Matrix<T> pooled{scratch[thread], block};
     for (Index rank = begin; rank < end; ++rank) {
       const Footprint<T> f = pyramid.trace(rank, thread);
-      if (f.roi.status != RoiStatus::kValid) {
-        fill_nan(output.at<T>(f.index), pyramid.channels * pyramid.bins);
-        continue;
-      }
       for_groups({0, pyramid.channels}, block, [&](Index, Range channels) {
-        pyramid.pool_gated(f, channels, pooled, thread);
-        copy_matrix(pyramid.bins, channels.size(), pooled,
-                    Matrix<T>{output.at<T>(f.index, channels.begin), 1, pyramid.bins});
+        const Index first = (f.index * pyramid.channels + channels.begin) * pyramid.bins;
+        const Index count = channels.size() * pyramid.bins;
+        runs.write(first, count, thread, [&](T* target) FH_INLINE_LAMBDA {
+          if (f.roi.status != RoiStatus::kValid) return fill_nan(target, count);
+          pyramid.pool_gated(f, channels, pooled, thread);
+          copy_matrix(pyramid.bins, channels.size(), pooled, Matrix<T>{target, 1, pyramid.bins});
+        });
       });
     }
   });

@@ -1,6 +1,7 @@
 // A 1-D convolution as few matrix products as it can be. The outputs are cut into tiles. For each
-// tile, product q multiplies a mix of inputs by a mix of the weight's taps and adds into a slot,
-// and each output is a mix of the slots. The plain convolution is the case where nothing is mixed.
+// tile, product q multiplies a mix of inputs by a mix of the weight's taps and adds into a
+// "partial" sum, and each output is a mix of the partials. The plain convolution is the case where
+// nothing is mixed.
 #pragma once
 
 #include <numeric>
@@ -61,19 +62,22 @@ template <typename T>
 class Conv1dPlan {
  public:
   Index tiles, products;
-  std::vector<Range> slots;  // each slot's products
-  Mixer<T> inputs;           // rows (tile, product) from the inputs
-  Mixer<T> taps;             // rows (product) from the taps
-  Mixer<T> outputs;          // the outputs from rows (tile, slot)
+  std::vector<Range> partials;  // each partial's products
+  Mixer<T> inputs;              // rows (tile, product) from the inputs
+  Mixer<T> taps;                // rows (product) from the taps
+  Mixer<T> outputs;             // the outputs from rows (tile, partial)
 
-  Conv1dPlan(bool may_mix, Index length, Index out_length, Index kernel, Index stride,
+  // A tile may have `mixed_outputs` outputs, from 1 to 5.
+  Conv1dPlan(Index mixed_outputs, Index length, Index out_length, Index kernel, Index stride,
              Index padding)
       : length_(length), out_length_(out_length), stride_(stride), padding_(padding) {
-    const bool toom_cook = may_mix && kernel == 5 && stride == 2 &&
-                           ceil_div(out_length, kToomOutputs) * kToomProducts < out_length * kernel;
-    tile_outputs_ = toom_cook ? kToomOutputs : 1;
+    const Index mixed_products = 2 * mixed_outputs + 3;
+    const bool toom_cook =
+        kernel == 5 && stride == 2 &&
+        ceil_div(out_length, mixed_outputs) * mixed_products < out_length * kernel;
+    tile_outputs_ = toom_cook ? mixed_outputs : 1;
     tiles = ceil_div(out_length, tile_outputs_);
-    products = toom_cook ? kToomProducts : kernel;
+    products = toom_cook ? mixed_products : kernel;
     inputs = Mixer<T>(tiles * products);
     taps = Mixer<T>(products);
     outputs = Mixer<T>(out_length);
@@ -81,11 +85,9 @@ class Conv1dPlan {
     for (Mixer<T>* mixer : {&inputs, &taps, &outputs}) mixer->seal();
   }
 
-  Index slot_count() const { return Index(slots.size()); }
+  Index partial_count() const { return Index(partials.size()); }
 
  private:
-  static constexpr Index kToomOutputs = 5, kToomProducts = 13;
-
   // `offset` counts from the first input of each tile. Padding is left out.
   void add_input(Index product, Index offset, double weight) {
     for (Index tile = 0; tile < tiles; ++tile) {
@@ -95,43 +97,44 @@ class Conv1dPlan {
   }
 
   void plan_plain() {
-    slots = {{0, products}};
+    partials = {{0, products}};
     for (Index tap = 0; tap < products; ++tap) add_input(tap, tap, 1), taps.add(tap, tap, 1);
     for (Index output = 0; output < out_length_; ++output) outputs.add(output, output, 1);
   }
 
   // Kernel 5 with stride 2 is 3 taps on the even inputs plus 2 on the odd ones. Toom-Cook gives
-  // five outputs of those from 7 and 6 products, where the plain form takes 25. The two evaluate at
-  // the same points, so they share slots; the last slot is the point at infinity.
+  // n outputs of those from n + 2 and n + 1 products, where the plain form takes 5n. The two
+  // evaluate at the same points, so they share partials; the last partial is the point at infinity.
   void plan_toom_cook() {
     static constexpr double kPoints[] = {0, 1, -1, 2, -2, 0.5};
-    constexpr int kInfinity = 6;
+    const int infinity = int(tile_outputs_) + 1;
     Index product = 0;
-    for (int slot = 0; slot <= kInfinity; ++slot) {
+    for (int partial = 0; partial <= infinity; ++partial) {
       const Index first = product;
       for (int parity : {0, 1}) {
-        const int tap_count = 3 - parity, point_count = kInfinity - parity;
-        if (slot >= point_count && slot != kInfinity) continue;
-        double polynomial[kInfinity + 1] = {1}, at_point = 1;  // zero at every other point
+        const int tap_count = 3 - parity, point_count = infinity - parity;
+        if (partial >= point_count && partial != infinity) continue;
+        double polynomial[std::size(kPoints) + 1] = {1}, at_point = 1;  // zero at every other point
         for (int other = 0; other < point_count; ++other) {
-          if (other == slot) continue;
-          for (int i = kInfinity; i >= 0; --i) {
+          if (other == partial) continue;
+          for (int i = infinity; i >= 0; --i) {
             polynomial[i] = (i ? polynomial[i - 1] : 0) - kPoints[other] * polynomial[i];
           }
-          if (slot != kInfinity) at_point *= kPoints[slot] - kPoints[other];
+          if (partial != infinity) at_point *= kPoints[partial] - kPoints[other];
         }
-        for (int i = 0; i <= kInfinity; ++i) add_input(product, 2 * i + parity, polynomial[i]);
+        for (int i = 0; i <= infinity; ++i) add_input(product, 2 * i + parity, polynomial[i]);
         for (int tap = 0; tap < tap_count; ++tap) {
-          taps.add(product, 2 * tap + parity,
-                   slot == kInfinity ? tap == tap_count - 1 : power(kPoints[slot], tap) / at_point);
+          taps.add(
+              product, 2 * tap + parity,
+              partial == infinity ? tap == tap_count - 1 : power(kPoints[partial], tap) / at_point);
         }
         ++product;
       }
-      slots.push_back({first, product});
+      partials.push_back({first, product});
       for (Index output = 0; output < out_length_; ++output) {
-        const int i = int(output % kToomOutputs);
-        outputs.add(output, output / kToomOutputs * (kInfinity + 1) + slot,
-                    slot == kInfinity ? i == kToomOutputs - 1 : power(kPoints[slot], i));
+        const int i = int(output % tile_outputs_);
+        outputs.add(output, output / tile_outputs_ * (infinity + 1) + partial,
+                    partial == infinity ? i == tile_outputs_ - 1 : power(kPoints[partial], i));
       }
     }
   }

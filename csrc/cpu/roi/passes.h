@@ -6,6 +6,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/roi/align.h"
+#include "cpu/roi/points.h"
 #include "cpu/roi/sr_backward.h"
 #include "cpu/roi/sr_forward.h"
 
@@ -27,8 +28,11 @@ inline bool is_read_in_place(const RoiCall& call, const Tensor* operand) {
          pixel_count(*operand) > bins;
 }
 
+inline bool writes_any_dtype(const RoiCall&) { return true; }
+
 template <typename T>
 void forward_in(const RoiCall& call, const Tensors& outputs, Context& context) {
+  if (suits_points(call)) return pool_points<T>(call, outputs[0], context);
   call.weight ? RoiSrForward<T>(call, outputs[0], context).run()
               : roi_align_forward<T>(call, outputs[0], context);
 }
@@ -36,6 +40,7 @@ void forward_in(const RoiCall& call, const Tensors& outputs, Context& context) {
 template <typename T>
 void backward_in(const RoiCall& call, const Tensors& grad_outputs, const RoiCall& grads,
                  Context& context) {
+  if (suits_points(call)) return scatter_points<T>(call, grad_outputs[0], grads, context);
   call.weight ? RoiSrBackward<T>(call, grad_outputs[0], grads, context).run()
               : roi_align_backward<T>(call, grad_outputs[0], grads, context);
 }

@@ -12,6 +12,20 @@
 
 namespace fastheads::cpu::FH_ISA {
 
+inline bool is_outside(RoiStatus status) {
+  return status == RoiStatus::kBadImage || status == RoiStatus::kBadLevel;
+}
+
+inline void refuse_if_outside(const RoiCall& call, RoiStatus status, Index index) {
+  if (!is_outside(status)) return;
+  const std::string place = "[" + std::to_string(index) + "]";
+  throw std::runtime_error(status == RoiStatus::kBadImage
+                               ? "rois" + place + " has an image index outside the batch of " +
+                                     std::to_string(call.features[0].size[0])
+                               : "levels" + place + " is outside the pyramid of " +
+                                     std::to_string(call.level_count) + " levels");
+}
+
 template <typename T>
 class Pyramid {
  public:
@@ -29,7 +43,7 @@ class Pyramid {
     for (int level = 0; level < call.level_count; ++level) {
       const Tensor& map = call.features[level];
       maps_[level] =
-          reads_maps && repays_relaying(map, level) ? to_channels_last<T>(map, context) : map;
+          reads_maps && is_worth_transposing(map, level) ? to_channels_last<T>(map, context) : map;
       for (int axis : {0, 1}) sides[axis] = greater(sides[axis], map.size[2 + axis]);
     }
     for (int axis : {0, 1}) {
@@ -43,7 +57,7 @@ class Pyramid {
   }
 
   // Whether a channels-last copy of a level's map, or of its gradient, costs less than it saves.
-  bool repays_relaying(const Tensor& map, int level) const {
+  bool is_worth_transposing(const Tensor& map, int level) const {
     const bool is_strided = !is_planar<T>(map) && map.stride[1] != 1;
     const bool is_half = map.dtype == DType::kFloat16 || map.dtype == DType::kBFloat16;
     return is_strided && !is_half && channels >= kLanes<T> &&
@@ -97,7 +111,7 @@ class Pyramid {
   };
 
   void sort_rois(Context& context) {
-    constexpr double kBandRows = 16;
+    constexpr double kRowsTogether = 16;
     constexpr Index kCachedValues = 1 << 16;  // on a smaller map, the order makes no difference
     const Index maps = call.features[0].size[0] * call.level_count;
     Rank* const given = context.take<Rank>(count);
@@ -105,21 +119,13 @@ class Pyramid {
     std::fill_n(ends, maps + 1, 0);
     for (Index i = 0; i < count; ++i) {
       const Roi roi = read_roi(call, i);
-      if (roi.status == RoiStatus::kBadImage) {
-        throw std::runtime_error("rois[" + std::to_string(i) +
-                                 "] has an image index outside the batch of " +
-                                 std::to_string(call.features[0].size[0]));
-      }
-      if (roi.status == RoiStatus::kBadLevel) {
-        throw std::runtime_error("levels[" + std::to_string(i) + "] is outside the pyramid of " +
-                                 std::to_string(call.level_count) + " levels");
-      }
+      refuse_if_outside(call, roi.status, i);
       const auto centre = [&](int axis) {
         const RoiAxis& a = roi.axes[axis];
         return lesser(0x1p31, greater(0.0, a.start + a.bin * call.output_size[axis] / 2));
       };
       const Index map = roi.image * call.level_count + roi.level;
-      given[i] = {map, (Index(centre(0) / kBandRows) << 32) + Index(centre(1)), i};
+      given[i] = {map, (Index(centre(0) / kRowsTogether) << 32) + Index(centre(1)), i};
       ++ends[map + 1], ++rois_on_[roi.level];
     }
     std::partial_sum(ends, ends + maps, ends);
@@ -156,7 +162,7 @@ class PyramidGradients {
       const Tensor& grad = grads.features[level];
       if (!grad) continue;
       maps_[level] =
-          pyramid.repays_relaying(grad, level) ? channels_last_like<T>(grad, context) : grad;
+          pyramid.is_worth_transposing(grad, level) ? channels_last_like<T>(grad, context) : grad;
       fill_zero<T>(maps_[level], context);
       wants_maps_ = true;
     }

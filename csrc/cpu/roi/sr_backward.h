@@ -1,4 +1,6 @@
-// The gradients of RoIAlign, the gate and SR's convolution.
+// The gradients of SR. The output's gradient goes back through the plan of conv1d_plan.h,
+// transposed, to that of the pooled values, which is gated and scattered into the maps. The
+// weight's and the gate's gradients need the pooled values, which are pooled again.
 #pragma once
 
 #include "cpu/roi/sr_weight.h"
@@ -24,11 +26,11 @@ class RoiSrBackward {
         padded_outs_(round_up(outs_, kPanel<T>)),
         padded_channels_(round_up(channels_, kPanel<T>)),
         input_row_(plan_.products * channels_),
-        slot_row_(plan_.slot_count() * outs_),
+        partial_row_(plan_.partial_count() * outs_),
         piece_(rois_per_product(plan_, call)),
         sum_rois_(4 * piece_),
         need_pooled_grads_(gradients_.wants_maps() || grads.gate),
-        unmix_outputs_(plan_.outputs.transposed(plan_.tiles * plan_.slot_count())),
+        unmix_outputs_(plan_.outputs.transposed(plan_.tiles * plan_.partial_count())),
         unmix_inputs_(plan_.inputs.transposed(pyramid_.bins)) {
     chunk_size_ = lesser(pyramid_.count, sum_rois_ * ceil_div(context.threads(), 4));
     allocate(call.weight);
@@ -52,7 +54,7 @@ class RoiSrBackward {
  private:
   void allocate(const Tensor& weight) {
     const Index rows = chunk_size_ * plan_.tiles;
-    slot_grads_ = {context_.take<T>(rows * slot_row_), slot_row_};
+    partial_grads_ = {context_.take<T>(rows * partial_row_), partial_row_};
     roi_scratch_ = context_.take_per_thread<T>(greater(pyramid_.bins * channels_, length_ * outs_));
     Index scratch_size = 0;
     if (need_pooled_grads_) {
@@ -87,7 +89,7 @@ class RoiSrBackward {
     for (Index roi = begin; roi < end; ++roi) {
       const Index index = pyramid_.index(chunk_.begin + roi);
       read_pixels(grad_output_, index * length_, (index + 1) * length_, grad);
-      unmix_outputs_.apply(outs_, grad, {slot_grads_.at(roi * plan_.tiles), outs_});
+      unmix_outputs_.apply(outs_, grad, {partial_grads_.at(roi * plan_.tiles), outs_});
       if (!grads_.bias) continue;
       for_packs<T, 4>(0, outs_, [&](auto sum, Index out) FH_INLINE_LAMBDA {
         for (Index i = 0; i < length_; ++i) sum.add(1, grad.at(i) + out);
@@ -95,11 +97,11 @@ class RoiSrBackward {
       });
     }
     const Matrix<T> input_grads{scratch_[thread], plan_.products * padded_channels_};
-    for (Index slot = 0; need_pooled_grads_ && slot < plan_.slot_count(); ++slot) {
-      for (Index q = plan_.slots[slot].begin; q < plan_.slots[slot].end; ++q) {
+    for (Index partial = 0; need_pooled_grads_ && partial < plan_.partial_count(); ++partial) {
+      for (Index q = plan_.partials[partial].begin; q < plan_.partials[partial].end; ++q) {
         multiply(
-            (end - begin) * plan_.tiles, channels_, outs_,
-            slot_grads_.from(begin * plan_.tiles, slot * outs_), weight_.from(q * outs_),
+            context_, (end - begin) * plan_.tiles, channels_, outs_,
+            partial_grads_.from(begin * plan_.tiles, partial * outs_), weight_.from(q * outs_),
             Panels<T>::row_major(input_grads.at(0, q * padded_channels_), input_grads.row_stride),
             false);
       }
@@ -139,15 +141,15 @@ class RoiSrBackward {
   }
 
   void add_weight_grad(Index product, int thread) const {
-    Index slot = 0;
-    while (plan_.slots[slot].end <= product) ++slot;
+    Index partial = 0;
+    while (plan_.partials[partial].end <= product) ++partial;
     for_groups({0, chunk_.size()}, sum_rois_, [&](Index, Range rois) {
       const Index first = rois.begin * plan_.tiles, rows = rois.size() * plan_.tiles;
       const auto grads = Panels<T>::packed(scratch_[thread], rows);
       const Matrix<T> inputs{scratch_[thread] + rows * padded_outs_, rows};
-      copy_to_panels(rows, outs_, slot_grads_.from(first, slot * outs_), grads);
+      copy_to_panels(rows, outs_, partial_grads_.from(first, partial * outs_), grads);
       copy_matrix(rows, channels_, inputs_.from(first, product * channels_), inputs.transposed());
-      multiply(channels_, outs_, rows, inputs, grads,
+      multiply(context_, channels_, outs_, rows, inputs, grads,
                Panels<T>::row_major(mixed_grad_, padded_outs_).from(product * channels_), true);
     });
   }
@@ -177,7 +179,7 @@ class RoiSrBackward {
   const Conv1dPlan<T> plan_;
   const Pyramid<T> pyramid_;
   const PyramidGradients<T> gradients_;
-  const Index channels_, padded_outs_, padded_channels_, input_row_, slot_row_;
+  const Index channels_, padded_outs_, padded_channels_, input_row_, partial_row_;
   const Index piece_, sum_rois_;  // RoIs in one item, and in one partial sum of the weight gradient
   const bool need_pooled_grads_;
   const Mixer<T> unmix_outputs_, unmix_inputs_;
@@ -185,7 +187,7 @@ class RoiSrBackward {
   Index chunk_size_;
   Range chunk_{};
   Panels<T> weight_{};
-  Matrix<T> inputs_{}, slot_grads_{}, bias_rows_{};
+  Matrix<T> inputs_{}, partial_grads_{}, bias_rows_{};
   T *pooled_grads_ = nullptr, *mixed_grad_ = nullptr;
   double* bias_totals_ = nullptr;
   PerThread<T> roi_scratch_{}, scratch_{};

@@ -1,4 +1,7 @@
-// RoIAlign, the gate and SR's convolution.
+// SR: out[r] = conv1d(the gated RoIAlign of RoI r with its bins flattened, weight) + bias.
+//
+// A thread pools a few RoIs, and takes them through the products of conv1d_plan.h while they are in
+// cache. So the pooled tensor is never whole in memory.
 #pragma once
 
 #include "cpu/roi/sr_weight.h"
@@ -11,7 +14,7 @@ class RoiSrForward {
  public:
   RoiSrForward(const RoiCall& call, const Tensor& output, Context& context)
       : call_(call),
-        output_(output),
+        output_(output, output.size[1] * output.size[2], context),
         context_(context),
         outs_(output.size[1]),
         length_(output.size[2]),
@@ -20,7 +23,7 @@ class RoiSrForward {
         mixer_(call.weight, 0, plan_, context),
         channels_(pyramid_.channels),
         padded_outs_(round_up(outs_, kPanel<T>)),
-        slot_row_(plan_.slot_count() * padded_outs_),
+        partial_row_(plan_.partial_count() * padded_outs_),
         roi_scratch_(
             context.take_per_thread<T>(greater(pyramid_.bins * channels_, length_ * outs_))) {}
 
@@ -32,13 +35,14 @@ class RoiSrForward {
     const Panels<T> weight = mixer_.mix_all(context_);
     const Index piece = context_.even_piece(pyramid_.count, 1, rois_per_product(plan_, call_));
     const auto input_scratch = context_.take_per_thread<T>(piece * plan_.tiles * mixer_.depth);
-    const auto slot_scratch = context_.take_per_thread<T>(piece * plan_.tiles * slot_row_);
+    const auto partial_scratch = context_.take_per_thread<T>(piece * plan_.tiles * partial_row_);
     context_.parallel_ranges(pyramid_.count, piece, [&](Index begin, Index end, int thread) {
       const Matrix<T> inputs{input_scratch[thread], mixer_.depth},
-          slots{slot_scratch[thread], slot_row_};
+          partials{partial_scratch[thread], partial_row_};
       for (Index i = 0; i < end - begin; ++i) pool(begin + i, inputs.from(i * plan_.tiles), thread);
-      fill_slots(end - begin, outs_, inputs, weight, slots);
-      for (Index i = 0; i < end - begin; ++i) write(begin + i, slots.from(i * plan_.tiles), thread);
+      fill_partials(end - begin, outs_, inputs, weight, partials);
+      for (Index i = 0; i < end - begin; ++i)
+        write(begin + i, partials.from(i * plan_.tiles), thread);
     });
   }
 
@@ -46,18 +50,18 @@ class RoiSrForward {
   void run_by_panel() const {
     const Index rows = pyramid_.count * plan_.tiles;
     const Matrix<T> inputs{context_.take<T>(rows * mixer_.depth), mixer_.depth};
-    const Matrix<T> slots{context_.take<T>(rows * slot_row_), slot_row_};
+    const Matrix<T> partials{context_.take<T>(rows * partial_row_), partial_row_};
     const auto panels = context_.take_per_thread<T>(mixer_.depth * kPanel<T>);
     context_.parallel_for(pyramid_.count, [&](Index rank, int thread) {
       pool(rank, inputs.from(rank * plan_.tiles), thread);
     });
     context_.parallel_ranges(outs_, kPanel<T>, [&](Index begin, Index end, int thread) {
       mixer_.mix_panel({begin, end}, panels[thread], thread);
-      fill_slots(pyramid_.count, end - begin, inputs,
-                 Panels<T>::packed(panels[thread], mixer_.depth), slots.from(0, begin));
+      fill_partials(pyramid_.count, end - begin, inputs,
+                    Panels<T>::packed(panels[thread], mixer_.depth), partials.from(0, begin));
     });
     context_.parallel_for(pyramid_.count, [&](Index rank, int thread) {
-      write(rank, slots.from(rank * plan_.tiles), thread);
+      write(rank, partials.from(rank * plan_.tiles), thread);
     });
   }
 
@@ -67,23 +71,27 @@ class RoiSrForward {
     plan_.inputs.apply(channels_, pooled, {inputs.data, channels_});
   }
 
-  void fill_slots(Index rois, Index outs, Matrix<T> inputs, Panels<T> weight,
-                  Matrix<T> slots) const {
-    for (Index slot = 0; slot < plan_.slot_count(); ++slot) {
-      const Range products = plan_.slots[slot];
-      multiply(rois * plan_.tiles, outs, products.size() * channels_,
+  void fill_partials(Index rois, Index outs, Matrix<T> inputs, Panels<T> weight,
+                     Matrix<T> partials) const {
+    for (Index partial = 0; partial < plan_.partial_count(); ++partial) {
+      const Range products = plan_.partials[partial];
+      multiply(context_, rois * plan_.tiles, outs, products.size() * channels_,
                inputs.from(0, products.begin * channels_), weight.from(products.begin * channels_),
-               Panels<T>::row_major(slots.at(0, slot * padded_outs_), slot_row_), false);
+               Panels<T>::row_major(partials.at(0, partial * padded_outs_), partial_row_), false);
     }
   }
 
-  void write(Index rank, Matrix<T> slots, int thread) const {
-    T* target = output_.at<T>(pyramid_.index(rank));
+  void write(Index rank, Matrix<T> partials, int thread) const {
+    output_.write(pyramid_.index(rank) * outs_ * length_, outs_ * length_, thread,
+                  [&](T* target) { finish(rank, partials, target, thread); });
+  }
+
+  void finish(Index rank, Matrix<T> partials, T* target, int thread) const {
     if (read_roi(call_, pyramid_.index(rank)).status != RoiStatus::kValid) {
       return fill_nan(target, outs_ * length_);
     }
     const Matrix<T> result{roi_scratch_[thread], outs_};
-    plan_.outputs.apply(outs_, {slots.data, padded_outs_}, result);
+    plan_.outputs.apply(outs_, {partials.data, padded_outs_}, result);
     if (call_.bias) {
       for_halving_packs<T, 4>(0, outs_, [&](auto bias, Index out) FH_INLINE_LAMBDA {
         bias.read(call_.bias.at<T>() + out);
@@ -94,13 +102,13 @@ class RoiSrForward {
   }
 
   const RoiCall& call_;
-  const Tensor& output_;
+  const OutputRuns<T> output_;
   Context& context_;
   const Index outs_, length_;
   const Conv1dPlan<T> plan_;
   const Pyramid<T> pyramid_;
   const WeightMixer<T> mixer_;
-  const Index channels_, padded_outs_, slot_row_;
+  const Index channels_, padded_outs_, partial_row_;
   const PerThread<T> roi_scratch_;
 };
 

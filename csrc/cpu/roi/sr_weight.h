@@ -27,11 +27,15 @@ Conv1dPlan<T> plan_sr(const RoiCall& call, Index out_length, Context& context) {
   const Tensor& weight = call.weight;
   context.limit_threads(pooling_operations(call) +
                         double(call.rois.size[0] + 8) * out_length * element_count(weight));
+  context.set_product_size(
+      has_few_outputs(call, out_length) ? 0 : lesser(weight.size[0], weight.size[1]));
   const bool may_mix =
       !has_few_outputs(call, out_length) && lesser(weight.size[0], weight.size[1]) >= 16;
-  return {may_mix,     Index(call.output_size[0]) * call.output_size[1],
-          out_length,  weight.size[2],
-          call.stride, call.padding};
+  // Mixing magnifies rounding, the more for more outputs. With three, bfloat16 loses about a bit.
+  const Index mixed_outputs = !may_mix ? 1 : context.multiplies_in_bfloat16() ? 3 : 5;
+  return {mixed_outputs, Index(call.output_size[0]) * call.output_size[1],
+          out_length,    weight.size[2],
+          call.stride,   call.padding};
 }
 
 // Mixes the weight into panels [(product, row), column]: `column_dim` is 0 for output channels
@@ -79,7 +83,7 @@ class WeightMixer {
     context.parallel_ranges(columns_, kPanel<T>, [&](Index begin, Index end, int thread) {
       mix_panel({begin, end}, mixed.from(0, begin).data, thread);
     });
-    return mixed;
+    return for_many_products(context, mixed, depth, columns_, rows_);
   }
 
  private:

@@ -35,31 +35,37 @@ class Conversions {
     operand.data = copy, operand.dtype = kDType;
   }
 
-  // Points a result, which is dense and untouched, to scratch until `finish`.
-  void redirect(Tensor& result) {
+  // Points a result, which is dense and untouched, to scratch until `finish`, unless it
+  // `stays` because the kernel can write it with `narrow`.
+  void redirect(Tensor& result, bool stays = false) {
     if (!result || result.dtype == DType::kInt64) return;
     const Index bytes = result.dtype == DType::kFloat64   ? 8
                         : result.dtype == DType::kFloat32 ? 4
                                                           : 2;
     advise_huge_pages(result.data, element_count(result) * bytes);
-    if (result.dtype == kDType) return;
+    if (stays || result.dtype == kDType) return;
     pending_.push_back({result, context_.take<T>(element_count(result))});
     result.data = pending_.back().values, result.dtype = kDType;
   }
 
   void finish() const {
     for (const Pending& pending : pending_) {
-      with_element<float>(pending.result, [&](auto element) {
-        auto* target = static_cast<decltype(element)*>(pending.result.data);
-        const Index count = element_count(pending.result);
-        context_.parallel_ranges(count, kPiece, [&](Index begin, Index end, int) {
-          for_floats(begin, end, [&](auto zero, Index i) FH_INLINE_LAMBDA {
-            using Wide = std::conditional_t<std::is_same_v<T, float>, decltype(zero), T>;
-            store(target + i, decltype(zero)(load<Wide>(pending.values + i)));
-          });
-        });
-      });
+      context_.parallel_ranges(element_count(pending.result), kPiece,
+                               [&](Index begin, Index end, int) {
+                                 narrow(pending.values + begin, end - begin, pending.result, begin);
+                               });
     }
+  }
+
+  // Writes `count` values into a dense result of a narrower dtype, from its element `first` on.
+  static void narrow(const T* values, Index count, const Tensor& result, Index first) {
+    with_element<float>(result, [&](auto element) {
+      auto* target = static_cast<decltype(element)*>(result.data) + first;
+      for_floats(0, count, [&](auto zero, Index i) FH_INLINE_LAMBDA {
+        using Wide = std::conditional_t<std::is_same_v<T, float>, decltype(zero), T>;
+        store(target + i, decltype(zero)(load<Wide>(values + i)));
+      });
+    });
   }
 
  private:

@@ -3,7 +3,7 @@
 //
 // Boxes go 64 to a "word" of bits. overlap_kernel finds all pairs that overlap, and sweep_kernel
 // walks each list a word at a time; both were timed on an H100. Rows of that table are made in
-// bands that fit the scratch limit. If few boxes are wanted, few_kernel needs no table: it tests
+// slices that fit the scratch limit. If few boxes are wanted, few_kernel needs no table: it tests
 // each word against the survivors so far, and stops when it has enough.
 #include "cuda/launch.cuh"
 #include "cuda/views.h"
@@ -18,10 +18,10 @@ constexpr int kSweepThreads = 1024, kMostFew = 512;
 struct Arguments {
   NmsCall call;
   Tensor order, output;
-  Word* overlaps;  // [list, row of the band, word]
-  Word* removed;   // [list, word], from one band to the next
+  Word* overlaps;  // [list, row of the slice, word]
+  Word* removed;   // [list, word], from one slice to the next
   int* kept;       // [list], likewise
-  int length, words, first_word, band_words;
+  int length, words, first_word, slice_words;
   double threshold;
   bool has_shared_bits;
 };
@@ -94,14 +94,14 @@ FH_DEVICE void set_bits(Word* word, Word bits) {
   if (bits >> 32) atomicOr(halves + 1, unsigned(bits >> 32));
 }
 
-// A block compares a word of the band with a word that comes no earlier.
+// A block compares a word of the slice with a word that comes no earlier.
 template <typename A>
 __global__ void __launch_bounds__(64) overlap_kernel(const __grid_constant__ Arguments a) {
   __shared__ Box<A> others[64];
   const unsigned across = a.words - a.first_word;
   const int word = a.first_word + blockIdx.x % across,
-            row_word = blockIdx.x / across % a.band_words;
-  const Index list = blockIdx.x / across / a.band_words;
+            row_word = blockIdx.x / across % a.slice_words;
+  const Index list = blockIdx.x / across / a.slice_words;
   const int own_word = a.first_word + row_word, rank = own_word * 64 + threadIdx.x;
   if (word < own_word || (a.first_word > 0 && a.kept[list] >= a.output.size[1])) return;
   others[threadIdx.x] = read_box<A>(a, list, word * 64 + threadIdx.x);
@@ -112,11 +112,11 @@ __global__ void __launch_bounds__(64) overlap_kernel(const __grid_constant__ Arg
   for (int i = word == own_word ? threadIdx.x + 1 : 0; i < lesser(64, a.length - word * 64); ++i) {
     if (overlaps(box, others[i], A(a.threshold))) bits |= Word(1) << i;
   }
-  a.overlaps[((list * a.band_words + row_word) * 64 + threadIdx.x) * a.words + word] = bits;
+  a.overlaps[((list * a.slice_words + row_word) * 64 + threadIdx.x) * a.words + word] = bits;
 }
 
-// A block sweeps one list's band. For each word a warp settles its boxes, and then all warps strike
-// out what the survivors overlap.
+// A block sweeps one list's slice. For each word a warp settles its boxes, and then all warps
+// strike out what the survivors overlap.
 __global__ void __launch_bounds__(kSweepThreads) sweep_kernel(const __grid_constant__ Arguments a) {
   const Index list = blockIdx.x;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -132,9 +132,9 @@ __global__ void __launch_bounds__(kSweepThreads) sweep_kernel(const __grid_const
     for (int i = threadIdx.x; i < a.words; i += kSweepThreads) removed[i] = stored[i];
   }
   __syncthreads();
-  const int end = lesser(a.first_word + a.band_words, a.words);
+  const int end = lesser(a.first_word + a.slice_words, a.words);
   for (int step = a.first_word; step < end && kept < a.output.size[1]; ++step) {
-    const Word* rows = a.overlaps + (list * a.band_words + step - a.first_word) * 64 * a.words;
+    const Word* rows = a.overlaps + (list * a.slice_words + step - a.first_word) * 64 * a.words;
     const auto row = [&](int box, int word, bool wanted) {
       return wanted ? rows[Index(box) * a.words + word] : 0;
     };
@@ -213,14 +213,14 @@ void suppress(Arguments a, Torch& torch) {
   Tensor overlaps, removed, kept;
   workspace.reserve(removed, DType::kInt64, lists * a.words);
   workspace.reserve(kept, DType::kInt32, lists);
-  const Index table_words = lists * 64 * a.words;  // for each word of the band
-  a.band_words = int(even_share(a.words, workspace.room(torch) / (8 * table_words)));
-  workspace.reserve(overlaps, DType::kInt64, a.band_words * table_words);
+  const Index table_words = lists * 64 * a.words;  // for each word of the slice
+  a.slice_words = int(even_share(a.words, workspace.room(torch) / (8 * table_words)));
+  workspace.reserve(overlaps, DType::kInt64, a.slice_words * table_words);
   workspace.allocate(torch, DType::kInt64);
   a.overlaps = overlaps.at<Word>(), a.removed = removed.at<Word>(), a.kept = kept.at<int>();
   a.has_shared_bits = 8 * Index(a.words) <= lesser(Index(kSharedBytes), torch.scratch_bytes);
-  for (a.first_word = 0; a.first_word < a.words; a.first_word += a.band_words) {
-    launch(overlap_kernel<A>, {lists * a.band_words * (a.words - a.first_word), 64}, torch.stream,
+  for (a.first_word = 0; a.first_word < a.words; a.first_word += a.slice_words) {
+    launch(overlap_kernel<A>, {lists * a.slice_words * (a.words - a.first_word), 64}, torch.stream,
            a);
     launch(sweep_kernel, {lists, kSweepThreads, a.has_shared_bits ? 8 * a.words : 0}, torch.stream,
            a);
