@@ -88,6 +88,11 @@ if(NVCC AND NOT FASTHEADS_CUDA STREQUAL "0")
   endif()
 
   set(CMAKE_CUDA_COMPILER ${NVCC})
+  # PyPI's toolkit has its libraries in lib, where its own nvcc does not look.
+  get_filename_component(toolkit_bin ${NVCC} DIRECTORY)
+  if(EXISTS ${toolkit_bin}/../lib/libcudart_static.a)
+    string(APPEND CMAKE_CUDA_FLAGS " -L\"${toolkit_bin}/../lib\"")
+  endif()
   set(CMAKE_CUDA_ARCHITECTURES ${architectures})
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

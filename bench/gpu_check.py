@@ -190,7 +190,7 @@ class Check:
         chosen = ["-n", workers, "-k", on_gpu] if HAS_GPU else ["-k", "test_matches and float32"]
         kernel_tests = [
             str(tests / f"test_{name}.py")
-            for name in ("deform", "roi", "gated_pointwise", "cuda_kernels", "nms")
+            for name in ("deform", "roi", "gated_pointwise", "cuda_kernels", "suppression")
         ]
         others = [
             str(tests / f"test_{name}.py")

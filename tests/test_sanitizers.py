@@ -14,7 +14,7 @@ FILES = [
     "test_gated_pointwise.py",
     "test_every_op.py",
     "test_fuzz.py",
-    "test_nms.py",
+    "test_suppression.py",
     "test_bfloat16.py",
     "test_cuda_kernels.py",
 ]

@@ -71,7 +71,7 @@ struct GatedPointwiseCall {
 };
 
 struct NmsCall {
-  static constexpr const char* kFamily = "nms";
+  static constexpr const char* kFamily = "suppression";
   static constexpr bool kIsDifferentiable = false;
 
   Tensor boxes, scores, labels;

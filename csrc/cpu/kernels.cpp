@@ -6,9 +6,9 @@
 
 #include "cpu/deform/passes.h"
 #include "cpu/gated_pointwise/passes.h"
-#include "cpu/nms/passes.h"
 #include "cpu/roi/passes.h"
 #include "cpu/simd/conversions.h"
+#include "cpu/suppression/passes.h"
 
 namespace fastheads::cpu::FH_ISA {
 namespace {

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastheads.backends import installation
-from fastheads.bench import deform, gated_pointwise, measure, nms, roi
+from fastheads.bench import deform, gated_pointwise, measure, roi, suppression
 from fastheads.bench.features import Features
 from fastheads.bench.workload import Contender, Runner, Settings, Workload, installed
 
@@ -21,7 +21,7 @@ CPU_FLOAT32_TOLERANCE = 1e-3
 PEER_TOLERANCE = 2e-2  # float32 positions cross cell borders, where offset gradients jump
 SLOW_SECONDS = 1.0  # a call this long needs no warm-up, and gets three rounds
 PEER_PACKAGES = ["torchvision", "onnxruntime", "openvino", "deformops"]
-FAMILIES = (deform, roi, gated_pointwise, nms)
+FAMILIES = (deform, roi, gated_pointwise, suppression)
 
 
 class WrongResult(AssertionError):

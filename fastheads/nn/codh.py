@@ -26,7 +26,7 @@ class CODHHead(nn.Module):
         reduction: for alpha 5, Table 8's `conv3x3`, `depthwise` or `roi_align` in place of `conv1d`.
         placement: the blocks around FC2, in Table 6's notation. `afe` or `ccr` False drops those.
         block: `pointwise`, or the `conv3x3` and `inverted` variants of Tables 2 and 3.
-        expansion, eca_kernel_size, bias: as for `AFE`.
+        expansion: as for `AFE`, and so are `eca_kernel_size` and `bias`.
         ccr_pool: whether CCR's means cover one `image` or the whole `batch`.
     """
 

@@ -2,8 +2,8 @@
 
 from fastheads.ops.deform import deform_conv2d, taconv2d
 from fastheads.ops.gated_pointwise import afe, ccr
-from fastheads.ops.nms import nms
 from fastheads.ops.roi import pyramid_roi_align, roi_align, roi_align_sr
+from fastheads.ops.suppression import nms
 
 __all__ = [
     "afe",

@@ -2,8 +2,8 @@
 
 from fastheads.reference.deform import deform_conv2d, taconv2d
 from fastheads.reference.gated_pointwise import afe, ccr
-from fastheads.reference.nms import nms
 from fastheads.reference.roi import pyramid_roi_align, roi_align, roi_align_sr
+from fastheads.reference.suppression import nms
 
 __all__ = [
     "afe",

@@ -15,8 +15,8 @@ from torch.nn import Module, Parameter
 import fastheads
 from fastheads import nn, ops
 from fastheads.bench.gated_pointwise import looped_form, papers_form
-from fastheads.bench.nms import proposals
 from fastheads.bench.roi import torchvision_pooler
+from fastheads.bench.suppression import proposals
 from fastheads.bench.sweep.shapes import Case
 from fastheads.compat import torchvision as compat
 from fastheads.ops.library import OPERATORS
@@ -252,7 +252,7 @@ _BUILDERS = {
     "deform": _deform,
     "roi": _roi,
     "gated_pointwise": _gated_pointwise,
-    "nms": _nms,
+    "suppression": _nms,
 }
 
 

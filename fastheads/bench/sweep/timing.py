@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastheads.bench import measure, nms, suite
+from fastheads.bench import measure, suite, suppression
 from fastheads.bench.report import number
 from fastheads.bench.sweep import contests
 from fastheads.bench.sweep.shapes import Case
@@ -40,7 +40,7 @@ def _time_contest(
 ) -> tuple[float, float]:
     leaves = contest.leaves if case.backward else []
     ours, *peers = (_runner(call, leaves) for call in (contest.ours, *contest.peers))
-    comparable = nms.survivors if case.op == "nms" else list
+    comparable = suppression.survivors if case.op == "nms" else list
     with contest.around_ours():
         results = comparable(ours())
     error = suite.relative_error(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastheads.core.precision import compute_dtype
-from fastheads.families.nms import NmsCall
+from fastheads.families.suppression import NmsCall
 
 
 def nms(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastheads.backends import choice
-from fastheads.families.nms import FAMILY, NmsCall
+from fastheads.families.suppression import FAMILY, NmsCall
 from fastheads.ops import checks
 from fastheads.ops.checks import check_range, check_tensor
 from fastheads.ops.library import define

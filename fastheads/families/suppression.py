@@ -7,7 +7,9 @@ from torch import Tensor
 
 from fastheads.families import Family, Role
 
-FAMILY = Family("nms", dict.fromkeys(("boxes", "scores", "labels"), Role.CONSTANT), ("cpu", "cuda"))
+FAMILY = Family(
+    "suppression", dict.fromkeys(("boxes", "scores", "labels"), Role.CONSTANT), ("cpu", "cuda")
+)
 
 
 class NmsCall(NamedTuple):
