@@ -9,7 +9,7 @@ from torch import Tensor
 from fastheads import backends
 from fastheads.core import torch_private
 from fastheads.families import Call, Family, roi
-from fastheads.ops import autograd, fast_path
+from fastheads.ops import autograd, batching, fast_path
 from fastheads.ops.operator import Operator
 
 library = torch.library.Library("fastheads", "DEF")
@@ -41,6 +41,7 @@ def define(
     OPERATORS[name] = operator
     library.impl(operator.op, operator.forward, "CompositeExplicitAutograd")
     torch.library.register_fake(operator.op, operator.fake_forward, lib=library)
+    batching.register_vmap(library, operator.op)
     if not family.is_differentiable:
         library.impl(operator.op, torch.library.fallthrough_kernel, "Autograd")
         return operator.op
@@ -51,6 +52,8 @@ def define(
     )
     library.impl(operator.backward_op, operator.backward, "CompositeExplicitAutograd")
     torch.library.register_fake(operator.backward_op, operator.fake_backward, lib=library)
+    batching.register_vmap(library, operator.backward_op)
+    batching.register_batched_gradients(library, operator.backward_op)
     if torch_private.dispatch is None:
         CALLS[name] = autograd.register(library, operator)
     else:
