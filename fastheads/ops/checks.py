@@ -26,19 +26,18 @@ def check_tensor(
     name: str,
     tensor: Tensor | None,
     shape: Sequence[int | str],
-    dtypes: Sequence[torch.dtype],
+    dtypes: Sequence[torch.dtype] | None,
     device: torch.device | None = None,
 ) -> None:
-    """A string in `shape` stands for any size. None passes."""
+    """A string in `shape` stands for any size, and None for any dtype. A tensor of None passes."""
     if tensor is None:
         return
     if tensor.layout != torch.strided:
         raise RuntimeError(f"{name} must be a dense tensor, got {tensor.layout}")
     if device is not None and tensor.device != device:
         raise RuntimeError(f"{name} is on {tensor.device}, but the features are on {device}")
-    if tensor.dtype not in dtypes:
-        allowed = " or ".join(str(dtype) for dtype in dtypes)
-        raise RuntimeError(f"{name} must have dtype {allowed}, got {tensor.dtype}")
+    if dtypes is not None:
+        check_dtype(name, tensor, dtypes)
     sizes = tensor.shape
     if len(sizes) == len(shape):
         for axis, expected in enumerate(shape):
@@ -47,6 +46,12 @@ def check_tensor(
         else:
             return
     raise RuntimeError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(sizes)}")
+
+
+def check_dtype(name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype]) -> None:
+    if tensor is not None and tensor.dtype not in dtypes:
+        allowed = " or ".join(str(dtype) for dtype in dtypes)
+        raise RuntimeError(f"{name} must have dtype {allowed}, got {tensor.dtype}")
 
 
 def check_range(name: str, value: int, least: int, most: int = MAX_SIDE) -> None:

@@ -1,5 +1,7 @@
 """Deformable convolution and TaConv."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from fastheads.core.precision import follow_autocast
 from fastheads.core.sizes import IntPair, convolved_size, pair
 from fastheads.families.deform import FAMILY, DeformCall
 from fastheads.ops import checks
-from fastheads.ops.checks import check_pair, check_tensor
+from fastheads.ops.checks import check_dtype, check_pair, check_tensor
 from fastheads.ops.library import define
 
 
@@ -62,12 +64,12 @@ def taconv2d(
 
 def _allocate(call: DeformCall) -> list[Tensor]:
     input, weight = call.input, call.weight
-    device, parameter_dtypes = input.device, checks.parameter_dtypes(input)
+    device = input.device
     check_tensor("input", input, "NCHW", checks.FLOATS)
-    check_tensor("weight", weight, ("C_out", "C / groups", "kh", "kw"), parameter_dtypes, device)
+    check_tensor("weight", weight, ("C_out", "C / groups", "kh", "kw"), None, device)
     batch, channels, *size = input.shape
     out_channels, group_channels, *kernel = weight.shape
-    check_tensor("bias", call.bias, (out_channels,), parameter_dtypes, device)
+    check_tensor("bias", call.bias, (out_channels,), None, device)
     check_pair("the height and width of input", size, 1)
     check_pair("the kernel size of weight", kernel, 1, 1 << 12)
     check_pair("stride", call.stride, 1)
@@ -87,6 +89,7 @@ def _allocate(call: DeformCall) -> list[Tensor]:
     if out_size[0] < 1 or out_size[1] < 1:
         raise RuntimeError(f"input of size {size} is too small for the kernel of weight, {kernel}")
     _check_tasks(call, kernel[0] * kernel[1], out_size)
+    _check_dtypes(call)  # last, as in torchvision: a wrong shape is the more telling fault
     shape, layout = (batch, out_channels, *out_size), memory_format_of(input)
     return [
         torch.empty(shape, dtype=input.dtype, device=device, memory_format=layout)
@@ -94,14 +97,29 @@ def _allocate(call: DeformCall) -> list[Tensor]:
     ]
 
 
+def _tasks(call: DeformCall) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+    """Each task's offset and mask, after the suffix of their names."""
+    suffixes = [""] if len(call.offsets) == 1 else ["_cls", "_reg"]
+    return zip(suffixes, call.offsets, call.masks, strict=True)
+
+
+def _check_dtypes(call: DeformCall) -> None:
+    for_parameters = checks.parameter_dtypes(call.input)
+    check_dtype("weight", call.weight, for_parameters)
+    check_dtype("bias", call.bias, for_parameters)
+    for_modulation = checks.modulation_dtypes(call.input)
+    for suffix, offset, mask in _tasks(call):
+        check_dtype("offset" + suffix, offset, for_modulation)
+        check_dtype("mask" + suffix, mask, for_modulation)
+
+
 def _check_tasks(call: DeformCall, taps: int, out_size: list[int]) -> None:
     batch, channels = call.input.shape[:2]
-    device, dtypes = call.input.device, checks.modulation_dtypes(call.input)
-    suffixes = [""] if len(call.offsets) == 1 else ["_cls", "_reg"]
+    device = call.input.device
     offset_channels: int | str = "2 * G * K"
-    for suffix, offset, mask in zip(suffixes, call.offsets, call.masks, strict=True):
-        check_tensor("offset" + suffix, offset, (batch, offset_channels, *out_size), dtypes, device)
-        check_tensor("mask" + suffix, mask, (batch, "G * K", *out_size), dtypes, device)
+    for suffix, offset, mask in _tasks(call):
+        check_tensor("offset" + suffix, offset, (batch, offset_channels, *out_size), None, device)
+        check_tensor("mask" + suffix, mask, (batch, "G * K", *out_size), None, device)
         offset_channels = offset.shape[1]
         groups = offset_channels // (2 * taps)
         # Callers of torchvision match on the wording of these two.
