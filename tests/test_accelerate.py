@@ -47,6 +47,14 @@ def test_it_logs_what_it_swaps_and_what_it_leaves(model, caplog):
     assert [is_fused(module) for module in model.values()] == [True, True, False, False]
 
 
+def test_it_warns_if_nothing_is_fused(model, caplog):
+    fastheads.accelerate(torch.nn.Sequential(model["doubled"]))
+    assert "swapped nothing" in caplog.messages[-1] and "patch_torchvision" in caplog.messages[-1]
+    caplog.clear()
+    fastheads.accelerate(fastheads.accelerate(model["conv"]))
+    assert not caplog.messages
+
+
 def test_it_is_idempotent_and_patches_nothing_global(model):
     classes = [type(module) for module in fastheads.accelerate(model).modules()]
     assert [type(module) for module in fastheads.accelerate(model).modules()] == classes

@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 
 import cases
 import fastheads
 import oracles
+from fastheads.backends import cpu, native
 from fastheads.compat import detectron2, mmcv, mmdet
 
 close = torch.testing.assert_close
@@ -79,8 +81,6 @@ def test_a_pack_starts_as_a_convolution_and_reads_old_checkpoints(pack, share):
 def test_what_mmcv_has_and_the_kernels_do_not_is_refused():
     with pytest.raises(ValueError, match="no max kernel"):
         mmcv.RoIAlign(7, pool_mode="max")
-    with pytest.raises(ValueError, match="bias must be False"):
-        mmcv.DeformConv2d(4, 4, 3, bias=True)
 
 
 def test_the_mmdet_extractor_picks_levels_before_rescaling():
@@ -96,19 +96,34 @@ def test_the_mmdet_extractor_picks_levels_before_rescaling():
     assert extractor.num_inputs == 3 and extractor.roi_layers[0].output_size == (7, 7)
 
 
-@pytest.mark.parametrize("kind", ["ROIAlign", "ROIAlignV2"])
-def test_the_detectron2_pooler(kind):
-    features, rois, strides, _ = cases.pyramid_roi_align(strides=(8, 16, 32), count=30).values()
+STRIDES = (8, 16, 32)
+SCALES = [1 / stride for stride in STRIDES]
+eager_and_scripted = pytest.mark.parametrize(
+    "wrap", [lambda module: module, torch.jit.script], ids=["eager", "script"]
+)
+
+
+def detectron2_case(aligned=True):
+    """A pooler's two arguments, and what it must give for an output size of 7."""
+    features, rois, _, _ = cases.pyramid_roi_align(strides=STRIDES, count=30).values()
     rois = rois[rois[:, 0].argsort(stable=True)]
     sizes = [math.sqrt((x2 - x1) * (y2 - y1)) for _, x1, y1, x2, y2 in rois.tolist()]
     levels = torch.tensor(
         [min(max(math.floor(4 + math.log2(size / 224)), 3), 5) - 3 for size in sizes]
     )
-    pooler = detectron2.ROIPooler(7, [1 / stride for stride in strides], 0, kind)
     boxes = [SimpleNamespace(tensor=rois[rois[:, 0] == image, 1:]) for image in (0, 1)]
-    expected = oracles.pyramid_roi_align(
-        features, rois, strides, 7, 0, kind == "ROIAlignV2", levels
+    return (
+        features,
+        boxes,
+        oracles.pyramid_roi_align(features, rois, STRIDES, 7, 0, aligned, levels),
     )
+
+
+@eager_and_scripted
+@pytest.mark.parametrize(("kind", "sampling_ratio"), [("ROIAlign", 0), ("ROIAlignV2", 0.0)])
+def test_the_detectron2_pooler(kind, sampling_ratio, wrap):
+    features, boxes, expected = detectron2_case(kind == "ROIAlignV2")
+    pooler = wrap(detectron2.ROIPooler(7, SCALES, sampling_ratio, kind))
     close(pooler(features, boxes), expected, rtol=0, atol=5e-5)
     assert pooler([maps[:0] for maps in features], []).shape == (0, 8, 7, 7)
 
@@ -124,23 +139,48 @@ def test_detectron2_convolutions_apply_their_norm_and_activation():
         assert "norm.weight" in module.state_dict()
 
 
-def stand_in(name, **attributes):
-    """A module that has only the name, library and attributes by which detectron2's is known."""
-    module = type(name, (torch.nn.Module,), {"__module__": "detectron2.layers"})()
-    for key, value in attributes.items():
-        setattr(module, key, value)
-    return module
+class ROIAlign(torch.nn.Module):
+    """This and the next have the names, library and attributes by which detectron2's are known."""
+
+    def __init__(self, scale, sampling_ratio):
+        super().__init__()
+        self.output_size, self.spatial_scale = (7, 7), scale
+        self.sampling_ratio, self.aligned = sampling_ratio, True
+
+    def forward(self, input, rois):
+        return torchvision.ops.roi_align(input, rois, (7, 7), self.spatial_scale, 0, True)
 
 
-@pytest.mark.parametrize("layer", ["ROIAlign", "ROIAlignRotated"])
-def test_accelerate_knows_detectron2s_pooler(layer, caplog):
-    ours = detectron2.ROIPooler(7, [1 / 32, 1 / 64, 1 / 128], 2, "ROIAlignV2")
-    public = lambda module: {key: value for key, value in vars(module).items() if key[0] != "_"}  # noqa: E731
-    layers = torch.nn.ModuleList(stand_in(layer, **public(level)) for level in ours.level_poolers)
-    pooler = fastheads.accelerate(stand_in("ROIPooler", **public(ours), level_poolers=layers))
-    if layer == "ROIAlignRotated":
-        assert "left the model (ROIPooler): rotated boxes" in caplog.messages
-        return
-    features, rois, _, _ = cases.pyramid_roi_align().values()
-    boxes = [SimpleNamespace(tensor=rois[:, 1:])] * 2
-    close(pooler(features, boxes), ours(features, boxes))
+class ROIPooler(torch.nn.Module):
+    def __init__(self, layer, sampling_ratio=0):
+        super().__init__()
+        self.level_poolers = torch.nn.ModuleList(layer(scale, sampling_ratio) for scale in SCALES)
+        self.min_level, self.max_level, self.canonical_level, self.canonical_box_size = 3, 5, 4, 224
+
+    def forward(self, x: list[torch.Tensor], box_lists: list[detectron2.Boxes]):
+        return torch.tensor(-1)
+
+
+ROIAlign.__module__ = ROIPooler.__module__ = "detectron2.layers"
+
+
+@eager_and_scripted
+@pytest.mark.parametrize("sampling_ratio", [0, 0.0], ids=repr)
+def test_accelerate_knows_detectron2s_pooler(sampling_ratio, wrap, monkeypatch):
+    features, boxes, expected = detectron2_case()
+    pooler = wrap(fastheads.accelerate(ROIPooler(ROIAlign, sampling_ratio)))
+    close(pooler(features, boxes), expected, rtol=0, atol=5e-5)
+    layer, rois = next(pooler.level_poolers.children()), cases.random_rois(5, 2, 400, 560)
+    expected = oracles.roi_align(features[0], rois, 7, SCALES[0], 0, True)
+    close(layer(features[0], rois), expected, rtol=0, atol=5e-5)
+    monkeypatch.setattr(cpu, "load", lambda: native.Loaded(None, "libgomp is missing"))
+    assert pooler(features, boxes) == -1
+
+
+def test_accelerate_leaves_detectron2s_rotated_pooler(caplog):
+    members = {
+        "__module__": "detectron2.layers",
+        "__init__": lambda self, *_: torch.nn.Module.__init__(self),
+    }
+    fastheads.accelerate(ROIPooler(type("ROIAlignRotated", (torch.nn.Module,), members)))
+    assert "left the model (ROIPooler): rotated boxes" in caplog.messages

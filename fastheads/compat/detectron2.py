@@ -1,4 +1,7 @@
-"""detectron2's RoIAlign, pooler and deformable convolutions. detectron2 itself is not needed."""
+"""detectron2's RoIAlign, pooler, deformable convolutions and NMS. detectron2 is not needed.
+
+As there, all but the convolutions can be scripted.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,30 +9,66 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.utils import _pair
 
 import fastheads.nn
 from fastheads.compat import shared
-from fastheads.core.rois import rois_of
+from fastheads.compat.deform import Convolution, Deformable
 from fastheads.core.sizes import IntPair, pair
-from fastheads.nn.deform import DeformWeights
+from fastheads.ops import direct
 
-__all__ = ["DeformConv", "ModulatedDeformConv", "ROIAlign", "ROIPooler"]
+try:  # a script that calls the pooler must agree with it on this class
+    from detectron2.structures import Boxes
+except ImportError:
+
+    class Boxes:  # type: ignore[no-redef]
+        """One image's boxes, as an `[L, 4]` `tensor`."""
+
+        def __init__(self, tensor: Tensor) -> None:
+            self.tensor = tensor
+
+
+__all__ = ["DeformConv", "ModulatedDeformConv", "ROIAlign", "ROIPooler", "batched_nms", "nms"]
 
 Layer = Callable[[Tensor], Tensor]
 
+_unmodulated = Convolution(input_error=ValueError, reads_flat=False)
+_modulated = Convolution(input_error=RuntimeError, reads_flat=False)
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """The indices of the `[N, 4]` boxes that survive non-maximum suppression, by falling score."""
+    return shared.nms(boxes, scores, None, iou_threshold)
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """`nms` in float32, in which a box suppresses only those with its value of `idxs`."""
+    shared.check_columns("boxes", boxes, 4)
+    return shared.nms(boxes.float(), scores, idxs, iou_threshold)
+
 
 class ROIAlign(fastheads.nn.RoIAlign):
+    """RoIAlign on `[R, 5]` rows of image index and box. It is aligned by default."""
+
     def __init__(
         self, output_size: IntPair, spatial_scale: float, sampling_ratio: int, aligned: bool = True
     ) -> None:
         super().__init__(output_size, spatial_scale, sampling_ratio, aligned)
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
-        return shared.roi_align(self, input.dequantize() if input.is_quantized else input, rois)
+        if input.is_quantized:
+            input = input.dequantize()
+        if not rois.is_floating_point():
+            rois = rois.float()
+        scale, samples = float(self.spatial_scale), int(self.sampling_ratio)
+        return shared.roi_align(input, rois, self.output_size, scale, samples, self.aligned)
 
 
 class ROIPooler(nn.Module):
-    """`pooler_type` is `ROIAlign` or `ROIAlignV2`, the aligned one."""
+    """Pools each box from the level that suits its size.
+
+    `pooler_type` is `ROIAlign` or `ROIAlignV2`, the aligned one.
+    """
 
     def __init__(
         self,
@@ -48,28 +87,58 @@ class ROIPooler(nn.Module):
         if not all(
             math.isclose(scale, 0.5**level) for level, scale in enumerate(scales, self.min_level)
         ):
-            raise ValueError(f"scales must be consecutive powers of 1/2, got {list(scales)}")
+            raise AssertionError(f"scales must be consecutive powers of 1/2, got {list(scales)}")
+        if canonical_box_size <= 0:
+            raise AssertionError(f"canonical_box_size must be positive, got {canonical_box_size}")
         self.output_size = tuple(pair(output_size, "output_size"))
         self.canonical_box_size, self.canonical_level = canonical_box_size, canonical_level
-        self.level_poolers = nn.ModuleList(
+        self.level_poolers: Any = nn.ModuleList(
             ROIAlign(self.output_size, scale, sampling_ratio, pooler_type == "ROIAlignV2")
             for scale in scales
         )
 
-    def forward(self, x: Sequence[Tensor], box_lists: Sequence[Any]) -> Tensor:
+    def forward(self, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
         """`box_lists` has a `Boxes` for each image, or anything else with an `[L, 4]` `tensor`."""
         if len(x) != len(self.level_poolers) or len(box_lists) != x[0].shape[0]:
-            raise ValueError(
+            raise AssertionError(
                 f"x must have {len(self.level_poolers)} levels, and box_lists an entry for each "
                 f"image; got {len(x)} levels and {len(box_lists)} entries"
             )
-        rois = rois_of([boxes.tensor for boxes in box_lists]) if box_lists else x[0].new_zeros(0, 5)
+        corners = [boxes.tensor for boxes in box_lists]
+        rois = shared.rois_of_images(corners) if len(corners) > 0 else x[0].new_zeros(0, 5)
         sizes = (rois[:, 3:] - rois[:, 1:3]).prod(1).sqrt()
         levels = torch.floor(
             self.canonical_level + torch.log2(sizes / self.canonical_box_size + 1e-8)
         )
         levels = levels.clamp(self.min_level, self.max_level).long() - self.min_level
-        return shared.pool_pyramid(self.level_poolers, x, rois, levels)
+        first = self.level_poolers[0]
+        maps = [level.dequantize() if level.is_quantized else level for level in x]
+        scales = [float(layer.spatial_scale) for layer in self.level_poolers]
+        size, samples = _pair(first.output_size), int(first.sampling_ratio)
+        shared.allow_onnx_export()
+        return direct.pyramid_roi_align(maps, rois, scales, size, samples, first.aligned, levels)
+
+
+def _align_or_original(self: Any, input: Tensor, rois: Tensor) -> Tensor:
+    if direct.is_served(input):
+        return self._fused_forward(input, rois)
+    return self._original_forward(input, rois)
+
+
+def _pool_or_original(self: Any, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
+    if len(x) == 0 or direct.is_served(x[0]):
+        return self._fused_forward(x, box_lists)
+    return self._original_forward(x, box_lists)
+
+
+# What `accelerate` uses in place of its `forward(*args)`, which TorchScript cannot compile.
+SCRIPTABLE_FORWARDS = {"ROIAlign": _align_or_original, "ROIPooler": _pool_or_original}
+
+
+def _reset(module: Deformable) -> None:
+    nn.init.kaiming_uniform_(module.weight, nonlinearity="relu")
+    if module.bias is not None:
+        nn.init.zeros_(module.bias)
 
 
 def _convolve(module: Any, x: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
@@ -80,7 +149,8 @@ def _convolve(module: Any, x: Tensor, offset: Tensor, mask: Tensor | None) -> Te
         module.groups,
         module.deformable_groups,
     )
-    output = shared.deform_conv(x, offset, mask, module.weight, module.bias, *geometry)
+    convolution = _unmodulated if mask is None else _modulated
+    output = convolution(x, offset, mask, module.weight, module.bias, *geometry)
     for layer in (module.norm, module.activation):
         # detectron2 skips them on an empty batch, which some norms refuse.
         if layer is not None and x.numel() > 0:
@@ -88,7 +158,9 @@ def _convolve(module: Any, x: Tensor, offset: Tensor, mask: Tensor | None) -> Te
     return output
 
 
-class ModulatedDeformConv(DeformWeights):
+class ModulatedDeformConv(Deformable):
+    """A modulated deformable convolution, then `norm` and `activation` if they are given."""
+
     def __init__(
         self,
         in_channels: int,
@@ -108,17 +180,19 @@ class ModulatedDeformConv(DeformWeights):
         )
         self.deformable_groups, self.with_bias = deformable_groups, bias
         self.norm, self.activation = norm, activation
+        _reset(self)
 
     def reset_parameters(self) -> None:
-        nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+        """Draws `weight` and zeroes `bias`."""
+        _reset(self)
 
     def forward(self, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
         return _convolve(self, x, offset, mask)
 
 
-class DeformConv(DeformWeights):
+class DeformConv(Deformable):
+    """A deformable convolution without a bias, then `norm` and `activation` if they are given."""
+
     def __init__(
         self,
         in_channels: int,
@@ -133,15 +207,16 @@ class DeformConv(DeformWeights):
         norm: Layer | None = None,
         activation: Layer | None = None,
     ) -> None:
-        if bias:
-            raise ValueError("bias must be False: detectron2's unmodulated convolution has none")
         super().__init__(
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, False
         )
+        self._check_unmodulated(bias)
         self.deformable_groups, self.norm, self.activation = deformable_groups, norm, activation
+        _reset(self)
 
     def reset_parameters(self) -> None:
-        nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
+        """Draws `weight`."""
+        _reset(self)
 
     def forward(self, x: Tensor, offset: Tensor) -> Tensor:
         return _convolve(self, x, offset, None)

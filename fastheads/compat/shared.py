@@ -1,77 +1,74 @@
-"""What mmcv and detectron2 have in common. Their ops ignore autocast and give contiguous outputs."""
-
-from collections.abc import Sequence
-from typing import Any
+"""RoIAlign and NMS as the front ends have them in common. All of it can be scripted."""
 
 import torch
 from torch import Tensor
+from torch.jit.annotations import BroadcastingList2
+from torch.nn.modules.utils import _pair
 
-from fastheads.core.precision import HALF_DTYPES
-from fastheads.core.sizes import IntPair, convolved_size, pair
+from fastheads.core.rois import rois_of
+from fastheads.onnx import register_for_torchscript
 from fastheads.ops import direct
 
 
-def deform_conv(
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: IntPair,
-    padding: IntPair,
-    dilation: IntPair,
-    groups: int,
-    deform_groups: int,
-) -> Tensor:
-    """Computes in the dtype of `offset`, which is how autocast reaches these libraries' ops."""
-    if input.dim() != 4:
-        raise ValueError(f"input must have 4 dimensions, got {input.dim()}")
-    if input.shape[1] != groups * weight.shape[1]:
-        raise RuntimeError(
-            f"input has {input.shape[1]} channels, but weight and groups={groups} "
-            f"need {groups * weight.shape[1]}"
-        )
-    geometry = pair(stride, "stride"), pair(padding, "padding"), pair(dilation, "dilation")
-    samples = deform_groups * weight.shape[2] * weight.shape[3]
-    if mask is not None:
-        size = list(map(convolved_size, input.shape[2:], weight.shape[2:], *geometry))
-        offset = _read_flat("offset", offset, [2 * samples, *size])
-        mask = _read_flat("mask", mask, [samples, *size]).to(offset.dtype)
-    elif offset.shape[1] != 2 * samples:
-        raise RuntimeError(f"offset must have {2 * samples} channels, got {offset.shape[1]}")
-    if offset.dtype not in HALF_DTYPES or weight.dtype != torch.float32:
-        weight = weight.to(offset.dtype)
-    operands = (
-        input.to(offset.dtype),
-        offset,
-        mask,
-        weight,
-        None if bias is None else bias.to(weight.dtype),
+def allow_onnx_export() -> None:
+    """Lets plain `torch.onnx.export(dynamo=False)` write the op that is about to be traced."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a test of this alone)
+        if torch.jit.is_tracing():
+            register_for_torchscript()
+
+
+def check_columns(name: str, boxes: Tensor, columns: int) -> None:
+    """All the libraries assert this, so their callers catch AssertionError."""
+    if boxes.dim() != 2 or boxes.shape[1] != columns:
+        raise AssertionError(f"{name} must have shape [N, {columns}], got {list(boxes.shape)}")
+
+
+def rois_of_images(boxes: list[Tensor]) -> Tensor:
+    """`[R, 5]` RoIs, from an `[L, 4]` tensor for each image."""
+    for corners in boxes:
+        check_columns("each tensor in the list of boxes", corners, 4)
+    if not torch.jit.is_scripting():
+        return rois_of(boxes)
+    return torch.cat(
+        [torch.constant_pad_nd(corners, [1, 0], image) for image, corners in enumerate(boxes)]
     )
-    return direct.deform_conv2d(*operands, *geometry, flat_at_minus_one=True).contiguous()
 
 
-def _read_flat(name: str, maps: Tensor, shape: list[int]) -> Tensor:
-    """The modulated op takes each image's first values, whatever their shape. DyHead relies on it."""
-    if list(maps.shape[1:]) == shape:
-        return maps
-    count = shape[0] * shape[1] * shape[2]
-    if maps.flatten(1).shape[1] < count:
-        raise RuntimeError(
-            f"{name} must have at least the size {shape}, got {list(maps.shape[1:])}"
-        )
-    return maps.flatten(1)[:, :count].unflatten(1, shape)
+def roi_align(
+    input: Tensor,
+    rois: Tensor,
+    output_size: BroadcastingList2[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+) -> Tensor:
+    check_columns("rois", rois, 5)
+    allow_onnx_export()
+    return direct.roi_align(input, rois, spatial_scale, _pair(output_size), sampling_ratio, aligned)
 
 
-def roi_align(layer: Any, input: Tensor, rois: Tensor) -> Tensor:
-    """Runs a RoIAlign module's settings."""
-    settings = pair(layer.output_size, "output_size"), layer.sampling_ratio, layer.aligned
-    return direct.roi_align(input, rois, layer.spatial_scale, *settings)
+def is_scored_list(boxes: Tensor, scores: Tensor) -> bool:
+    """Whether `nms` takes these. torchvision deals with the rest, such as quantised ones."""
+    return (
+        boxes.is_floating_point()
+        and scores.is_floating_point()
+        and boxes.device == scores.device
+        and scores.dim() == 1
+        and list(boxes.shape) == [scores.shape[0], 4]
+    )
 
 
-def pool_pyramid(layers: Any, features: Sequence[Tensor], rois: Tensor, levels: Tensor) -> Tensor:
-    """Runs a list of RoIAlign modules, which differ only in scale, as one op."""
-    first = layers[0]
-    scales = [layer.spatial_scale for layer in layers][: len(features)]
-    settings = pair(first.output_size, "output_size"), first.sampling_ratio, first.aligned
-    return direct.pyramid_roi_align(list(features), rois, scales, *settings, levels)
+def nms(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    iou_threshold: float,
+    max_kept: int | None = None,
+) -> Tensor:
+    """`labels` may have any dtype."""
+    if labels is not None:
+        if labels.is_floating_point():
+            labels = torch.unique(labels, return_inverse=True)[1]
+        labels = labels.to(boxes.device, torch.int64)
+    allow_onnx_export()
+    return direct.nms(boxes, scores, iou_threshold, labels, max_kept)

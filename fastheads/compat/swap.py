@@ -6,10 +6,13 @@ stays the same object, so its parameters, hooks, mode and `isinstance` checks ar
 
 import functools
 import importlib
+import inspect
 import logging
+from types import FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from fastheads.ops import direct
 
@@ -25,18 +28,22 @@ SUPPORTED = {
     ),
     "mmdet": ("SingleRoIExtractor",),
     "detectron2": ("DeformConv", "ModulatedDeformConv", "ROIAlign", "ROIPooler"),
+    "dcn_v2": ("DCN", "DCNv2"),
 }
 UNSUPPORTED = {
     **dict.fromkeys(("RoIAlignRotated", "ROIAlignRotated", "RiRoIAlignRotated"), "rotated boxes"),
     **dict.fromkeys(("RoIPool", "PSRoIPool"), "max pooling"),
-    **dict.fromkeys(("PSRoIAlign", "DeformRoIPool", "PrRoIPool"), "another kind of pooling"),
+    **dict.fromkeys(
+        ("PSRoIAlign", "DeformRoIPool", "PrRoIPool", "DCNv2Pooling"), "another kind of pooling"
+    ),
 }
 
 
 def accelerate(model: Model) -> Model:
     """Swaps every module that the fused ops can replace exactly, in place, and returns the model.
 
-    The `fastheads` logger reports each swap at INFO, and each module left alone at WARNING.
+    The `fastheads` logger reports each swap at INFO, and each module left alone at WARNING. It
+    also warns if nothing in the model is fused. For calls of functions, see `patch_torchvision`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -49,15 +56,31 @@ def accelerate(model: Model) -> Model:
         if reason := _why_not(module):
             logger.warning("left %s: %s", label, reason)
         else:
-            module.__class__ = _fused_class(module.__class__)
+            _swap(module)
             logger.info("swapped %s", label)
             swapped += 1
     logger.info("swapped %d modules", swapped)
+    if not any(map(_is_fused, model.modules())):
+        logger.warning(
+            "accelerate swapped nothing in this %s. If it calls torchvision's deform_conv2d, "
+            "roi_align or nms from code of its own, use fastheads.patch_torchvision()",
+            type(model).__name__,
+        )
     return model
 
 
+def _swap(module: nn.Module) -> None:
+    fused = _fused_class(parametrize.type_before_parametrizations(module))
+    if parametrize.is_parametrized(module):
+        # torch edits the class that it made for this module, and later drops it, so it stays on top.
+        fused = type(type(module).__name__, (fused,), dict(vars(type(module))))
+    module.__class__ = fused
+
+
 def _library(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
+    package, *_ = parts = cls.__module__.split(".")
+    # Projects keep a copy of the DCNv2 extension anywhere in their own tree.
+    return "dcn_v2" if parts[-1] == "dcn_v2" and package != "fastheads" else package
 
 
 def _supported_base(cls: type) -> type | None:
@@ -87,6 +110,8 @@ def _why_not(module: Any) -> str | None:
         return "its forward was replaced"
     if type(module).forward is not base.forward and not _is_fused(module):
         return f"a subclass of {base.__name__} with its own forward"
+    if _library(base) == "dcn_v2" and not _is_built_like_dcn_v2(module, base):
+        return "its layers or arguments are not those of the DCNv2 extension"
     if getattr(module, "pool_mode", "avg") != "avg" and not module.use_torchvision:
         return "max pooling"
     layers = getattr(module, "roi_layers", getattr(module, "level_poolers", ()))
@@ -100,38 +125,56 @@ def _why_not(module: Any) -> str | None:
     return None
 
 
-@functools.cache
-def _fused_class(original: type) -> type:
-    base = _supported_base(original)
-    assert base is not None
-    front_end = getattr(
-        importlib.import_module(f"fastheads.compat.{_library(base)}"), base.__name__
+def _is_built_like_dcn_v2(module: nn.Module, base: Any) -> bool:
+    """Copies of the extension get edited: to take a second input, say, or to add a norm."""
+    layers, inputs = ({"conv_offset_mask"}, 1) if base.__name__ == "DCN" else (set(), 3)
+    settings = "weight", "bias", "kernel_size", "stride", "padding", "dilation", "deformable_groups"
+    return (
+        all(hasattr(module, name) for name in settings)
+        and {name for name, _ in module.named_children()} - {"parametrizations"} == layers
+        and len(inspect.signature(base.forward).parameters) == 1 + inputs
+        and not getattr(module, "extra_offset_mask", False)
     )
 
+
+@functools.cache
+def _fused_class(original: type) -> type:
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         """This class has no importable name, so a pickle names the original."""
         return _new_fused, (original,), module.__getstate__()
 
-    # torchvision's front end does this itself, in code that can be scripted.
-    forward = (
-        front_end.forward if _library(base) == "torchvision" else _or_original(front_end, base)
-    )
-    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__}
+    members = {"__reduce_ex__": reduce, "__module__": __name__}
     members["__annotations__"] = getattr(original, "__annotations__", {})  # TorchScript reads them
-    return type(original.__name__, (original,), members)
+    return type(original.__name__, (original,), members | _methods(_supported_base(original)))
 
 
-def _or_original(front_end: Any, original: Any) -> Any:
-    """The front end's `forward`, which leaves a device that has no native kernels to the original."""
+def _methods(base: Any) -> dict[str, Any]:
+    """A `forward` that leaves the calls that the ops do not serve to `base`, and what that needs."""
+    library = importlib.import_module(f"fastheads.compat.{_library(base)}")
+    fused = getattr(library, base.__name__).forward
+    if _library(base) == "torchvision":  # whose front end turns to the original by itself
+        return {"forward": fused}
+    if scriptable := getattr(library, "SCRIPTABLE_FORWARDS", {}).get(base.__name__):
+        choices = {"_fused_forward": fused, "_original_forward": base.forward}
+        return {"forward": scriptable} | {name: _renamed(f, name) for name, f in choices.items()}
 
-    @functools.wraps(front_end.forward)
+    @functools.wraps(fused)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else next(iter(kwargs.values()))
         features = first[0] if isinstance(first, (list, tuple)) and first else first
         is_served = not isinstance(features, Tensor) or direct.is_served(features)
-        return (front_end if is_served else original).forward(module, *args, **kwargs)
+        return (fused if is_served else base.forward)(module, *args, **kwargs)
 
-    return forward
+    return {"forward": forward}
+
+
+def _renamed(method: Any, name: str) -> Any:
+    """A copy. TorchScript knows a method by its function's name, not by the attribute's."""
+    copy = FunctionType(
+        method.__code__, method.__globals__, name, method.__defaults__, method.__closure__
+    )
+    copy.__annotations__ = method.__annotations__
+    return copy
 
 
 def _new_fused(original: type) -> Any:

@@ -1,4 +1,4 @@
-"""torchvision's deformable convolution and RoIAlign. The modules subclass torchvision's own.
+"""torchvision's deformable convolution, RoIAlign and NMS. The modules subclass torchvision's own.
 
 All of it can be scripted and FX-traced, so the code here keeps to what TorchScript accepts.
 """
@@ -8,16 +8,25 @@ import torch.fx
 import torchvision
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
-from torch.nn.modules.utils import _pair
+from torchvision.ops.boxes import batched_nms as _original_batched_nms
+from torchvision.ops.boxes import nms as _original_nms
 from torchvision.ops.deform_conv import deform_conv2d as _original_deform_conv2d
 from torchvision.ops.poolers import LevelMapper, _multiscale_roi_align
 from torchvision.ops.roi_align import roi_align as _original_roi_align
 
-from fastheads import ops
-from fastheads.core.rois import rois_of
+from fastheads.compat import shared
+from fastheads.core.sizes import pair
 from fastheads.ops import direct
 
-__all__ = ["DeformConv2d", "MultiScaleRoIAlign", "RoIAlign", "deform_conv2d", "roi_align"]
+__all__ = [
+    "DeformConv2d",
+    "MultiScaleRoIAlign",
+    "RoIAlign",
+    "batched_nms",
+    "deform_conv2d",
+    "nms",
+    "roi_align",
+]
 
 
 def deform_conv2d(
@@ -30,7 +39,7 @@ def deform_conv2d(
     dilation: tuple[int, int] = (1, 1),
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`torchvision.ops.deform_conv2d`. The output is contiguous, with the dtype of `input`."""
+    """`torchvision.ops.deform_conv2d`. It computes in the dtype of `input`, under autocast too."""
     return _deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
@@ -44,6 +53,16 @@ def roi_align(
 ) -> Tensor:
     """`torchvision.ops.roi_align`. The output has the dtype of `input`, under autocast too."""
     return _roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """`torchvision.ops.nms`: the indices of the boxes that stay, by falling score."""
+    return _nms(boxes, scores, None, iou_threshold)
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """`torchvision.ops.batched_nms`: a box suppresses only those with its value of `idxs`."""
+    return _nms(boxes, scores, idxs, iou_threshold)
 
 
 class DeformConv2d(torchvision.ops.DeformConv2d):
@@ -82,11 +101,9 @@ class MultiScaleRoIAlign(torchvision.ops.MultiScaleRoIAlign):
 def _rois(boxes: Tensor | list[Tensor]) -> Tensor:
     if isinstance(boxes, Tensor):
         return boxes
-    if not torch.jit.is_scripting():
-        return rois_of(boxes)
-    return torch.cat(
-        [torch.constant_pad_nd(corners, [1, 0], image) for image, corners in enumerate(boxes)]
-    )
+    if not torch.jit.is_scripting() and not isinstance(boxes, (list, tuple)):
+        raise AssertionError("boxes must be a tensor, or a list with one for each image")
+    return shared.rois_of_images(boxes)
 
 
 @torch.fx.wrap
@@ -100,17 +117,13 @@ def _deform_conv2d(
     dilation: tuple[int, int],
     mask: Tensor | None,
 ) -> Tensor:
-    if not direct.is_served(input):
+    if input.dim() != 4 or not direct.is_served(input):
         return _original_deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
-    if input.dim() == 4 and weight.shape[0] > input.shape[1]:
-        input = input.contiguous()  # cheaper than changing the layout of the larger output
     if torch.jit.is_scripting():
-        output = direct.deform_conv2d(
-            input, offset, mask, weight, bias, list(stride), list(padding), list(dilation)
-        )
-    else:
-        output = ops.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
-    return output.to(input.dtype).contiguous()
+        geometry = list(stride), list(padding), list(dilation)
+    else:  # where each may be an int
+        geometry = pair(stride, "stride"), pair(padding, "padding"), pair(dilation, "dilation")
+    return direct.deform_conv2d(input, offset, mask, weight, bias, *geometry)
 
 
 @torch.fx.wrap
@@ -126,9 +139,18 @@ def _roi_align(
         return _original_roi_align(
             input, boxes, output_size, spatial_scale, sampling_ratio, aligned
         )
-    return direct.roi_align(
-        input, _rois(boxes), spatial_scale, _pair(output_size), sampling_ratio, aligned
+    return shared.roi_align(
+        input, _rois(boxes), output_size, spatial_scale, sampling_ratio, aligned
     )
+
+
+@torch.fx.wrap
+def _nms(boxes: Tensor, scores: Tensor, labels: Tensor | None, iou_threshold: float) -> Tensor:
+    if shared.is_scored_list(boxes, scores) and direct.is_served(boxes):
+        return shared.nms(boxes, scores, labels, iou_threshold)
+    if labels is None:
+        return _original_nms(boxes, scores, iou_threshold)
+    return _original_batched_nms(boxes, scores, labels, iou_threshold)
 
 
 @torch.fx.wrap
@@ -176,9 +198,10 @@ def _pool_pyramid(
         return _roi_align(features[0], boxes, output_size, scales[0], sampling_ratio, False)
     if not direct.is_served(features[0]):
         return _multiscale_roi_align(features, boxes, output_size, sampling_ratio, scales, mapper)
+    rois = shared.rois_of_images(boxes)
     wanted = mapper([torch.cat(boxes)])
     pooled = direct.pyramid_roi_align(
-        features, _rois(boxes), scales, output_size, sampling_ratio, False, wanted
+        features, rois, scales, output_size, sampling_ratio, False, wanted
     )
     if mapper.k_max - mapper.k_min >= len(features):
         # With a gap in the strides, torchvision leaves zeros for the RoIs that it sends past the end.

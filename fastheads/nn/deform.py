@@ -13,6 +13,20 @@ def _tuple(value: IntPair, name: str) -> tuple[int, int]:
     return first, second
 
 
+def reset_to_zero(predictor: nn.Conv2d) -> None:
+    """Makes every predicted offset 0 and every mask 1/2, so that training starts from a plain grid."""
+    for parameter in (predictor.weight, predictor.bias):
+        if parameter is not None:
+            nn.init.zeros_(parameter)
+
+
+def offset_and_mask(predicted: Tensor) -> tuple[Tensor, Tensor]:
+    """The first two thirds of the channels are offsets, and the rest are the mask's logits."""
+    samples = predicted.shape[1] // 3
+    offset, logits = predicted.split([2 * samples, samples], dim=1)
+    return offset, logits.sigmoid()
+
+
 class DeformWeights(nn.Module):
     """The parameters and geometry of a deformable convolution, as `nn.Conv2d` names them."""
 
@@ -28,9 +42,6 @@ class DeformWeights(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        for name, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
-            if channels % groups != 0:
-                raise ValueError(f"{name} must be divisible by groups, got {channels} and {groups}")
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size = _tuple(kernel_size, "kernel_size")
         self.stride = _tuple(stride, "stride")
@@ -40,25 +51,32 @@ class DeformWeights(nn.Module):
             torch.empty(out_channels, in_channels // groups, *self.kernel_size)
         )
         self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
+        self._check_and_initialise()
+
+    def _check_and_initialise(self) -> None:
+        """The constructor's last step, which each library's front end takes in its own way."""
+        self._check_groups(ValueError)
         self.reset_parameters()
+
+    def _check_groups(self, error: type[Exception]) -> None:
+        for name in ("in_channels", "out_channels"):
+            if (channels := getattr(self, name)) % self.groups != 0:
+                raise error(f"{name} must be divisible by groups, got {channels} and {self.groups}")
 
     def reset_parameters(self) -> None:
         reset_like_conv(self.weight[0].numel(), self.weight, self.bias)
 
     def offset_predictor(self, channels: int) -> nn.Conv2d:
-        """A zero-initialised convolution with one output pixel for each of this one's."""
-        predictor = nn.Conv2d(
+        """A convolution with one output pixel for each of this one's."""
+        return nn.Conv2d(
             self.in_channels, channels, self.kernel_size, self.stride, self.padding, self.dilation
         )
-        for parameter in predictor.parameters():
-            nn.init.zeros_(parameter)
-        return predictor
 
     def extra_repr(self) -> str:
         return (
             f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
             f"stride={self.stride}, padding={self.padding}, dilation={self.dilation}, "
-            f"groups={self.groups}, bias={self.bias is not None}"
+            f"groups={self.groups}, bias={getattr(self, 'bias', None) is not None}"
         )
 
 
@@ -95,6 +113,7 @@ class TaConv(DeformWeights):
         )
         self.samples = offset_groups * self.kernel_size[0] * self.kernel_size[1]
         self.conv_offset = self.offset_predictor(2 * 3 * self.samples)
+        reset_to_zero(self.conv_offset)
 
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
         offset_cls, mask_cls, offset_reg, mask_reg = self.conv_offset(input).split(
@@ -115,9 +134,10 @@ class DCNv2(DeformWeights):
         super().__init__(in_channels, out_channels, kernel_size, padding=padding)
         self.samples = self.kernel_size[0] * self.kernel_size[1]
         self.conv_offset = self.offset_predictor(3 * self.samples)
+        reset_to_zero(self.conv_offset)
 
     def forward(self, input: Tensor) -> Tensor:
-        offset, logits = self.conv_offset(input).split([2 * self.samples, self.samples], dim=1)
+        offset, mask = offset_and_mask(self.conv_offset(input))
         return ops.deform_conv2d(
-            input, offset, self.weight, self.bias, padding=self.padding, mask=logits.sigmoid()
+            input, offset, self.weight, self.bias, padding=self.padding, mask=mask
         )

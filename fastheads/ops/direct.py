@@ -1,10 +1,16 @@
 """The ops for front ends. They ignore autocast, take scales for strides, and can be scripted."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
 from fastheads.backends import AUTOMATIC, choice
 from fastheads.ops.library import CALLS, has_kernels
+
+_are_translated = ContextVar("_are_translated", default=False)
 
 
 def deform_conv2d(
@@ -18,15 +24,32 @@ def deform_conv2d(
     dilation: list[int],
     flat_at_minus_one: bool = False,
 ) -> Tensor:
-    """With `flat_at_minus_one`, a sample at exactly -1 has no offset gradient, as in mmcv."""
-    args = input, offset, mask, weight, bias, stride, padding, dilation
+    """Computes in the dtype of `input`, and gives a contiguous output.
+
+    With `flat_at_minus_one`, a sample at exactly -1 has no offset gradient, as in mmcv.
+    """
+    if bias is not None:
+        bias = _widened(bias, input)
+    input = cheapest_for_contiguous_output(input, weight)
+    args = input, offset, mask, _widened(weight, input), bias, stride, padding, dilation
     if not torch.jit.is_scripting():
-        return CALLS["mmcv_deform_conv2d" if flat_at_minus_one else "deform_conv2d"](
-            *args, choice.name
-        )
+        name = "mmcv_deform_conv2d" if flat_at_minus_one else "deform_conv2d"
+        return CALLS[name](*args, choice.name).contiguous()
     if flat_at_minus_one:
-        return torch.ops.fastheads.mmcv_deform_conv2d(*args, "auto")
-    return torch.ops.fastheads.deform_conv2d(*args, "auto")
+        return torch.ops.fastheads.mmcv_deform_conv2d(*args, "auto").contiguous()
+    return torch.ops.fastheads.deform_conv2d(*args, "auto").contiguous()
+
+
+def cheapest_for_contiguous_output(input: Tensor, weight: Tensor) -> Tensor:
+    """A convolution's output has the layout of its input, so the smaller of the two is converted."""
+    has_larger_output = input.dim() == 4 and weight.dim() == 4 and weight.shape[0] > input.shape[1]
+    return input.contiguous() if has_larger_output else input
+
+
+def _widened(parameter: Tensor, input: Tensor) -> Tensor:
+    """Under autocast, a weight that another layer computed is half, whatever the input is."""
+    is_other_half = parameter.dtype != input.dtype and parameter.element_size() == 2
+    return parameter.float() if is_other_half and parameter.is_floating_point() else parameter
 
 
 def roi_align(
@@ -70,14 +93,49 @@ def pyramid_roi_align(
     return torch.ops.fastheads.pyramid_roi_align(*args, "auto")
 
 
-def is_served(features: Tensor) -> bool:
-    """Whether native kernels run the ops above, or a back end is forced.
+def nms(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    labels: Tensor | None = None,
+    max_kept: int | None = None,
+) -> Tensor:
+    """The indices that survive in one list of `[N, 4]` boxes, by falling score.
 
-    If not, the library that a front end stands in for is faster than the reference ops.
+    No score marks padding here: NaN is the best one and -inf the worst, as `torch.sort` has them.
+    """
+    wide = scores if scores.dtype == torch.float64 else scores.float()
+    if labels is not None:
+        labels = labels.unsqueeze(0)
+    ranked = wide.nan_to_num(nan=float("inf"))
+    args = boxes.unsqueeze(0), ranked.unsqueeze(0), iou_threshold, labels, max_kept
+    backend = "auto" if torch.jit.is_scripting() else choice.name
+    kept = torch.ops.fastheads.nms(*args, backend)
+    return kept.masked_select(kept >= 0)
+
+
+def is_served(features: Tensor) -> bool:
+    """Whether a front end should call the ops above, and not the library that it stands in for.
+
+    That library is faster than the reference ops, which run where there are no native kernels and
+    no back end is forced. It is also what plain `torch.onnx.export` knows how to write.
     """
     if torch.jit.is_scripting():
         return torch.ops.fastheads.has_kernels(features.device)
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    if is_traced and torch.onnx.is_in_onnx_export() and not _are_translated.get():
+        return False
     return choice.name != AUTOMATIC or _has_kernels(features.device)
+
+
+@contextmanager
+def translated_to_onnx() -> Iterator[None]:
+    """Marks an export that can write the ops, so that the front ends go on using them."""
+    token = _are_translated.set(True)
+    try:
+        yield
+    finally:
+        _are_translated.reset(token)
 
 
 _has_kernels = torch.compiler.assume_constant_result(has_kernels)

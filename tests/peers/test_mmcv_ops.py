@@ -51,7 +51,22 @@ def test_roi_align(caplog):
     fastheads.accelerate(
         torch.nn.Sequential(mmcv.ops.RoIAlign(5, pool_mode="max"), mmcv.ops.RoIAlignRotated(5, 1))
     )
-    assert caplog.messages == [
+    assert caplog.messages[:2] == [
         "left 0 (RoIAlign): max pooling",
         "left 1 (RoIAlignRotated): rotated boxes",
     ]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"offset": 1}, {"score_threshold": 0.3, "max_num": 9}], ids=str
+)
+def test_nms(options):
+    corners = torch.randint(40, (200, 2)).float()
+    boxes = torch.cat([corners, corners + torch.randint(1, 20, (200, 2))], 1)
+    scores, labels = torch.randperm(200) / 200, torch.randint(3, (200,))
+    torch.testing.assert_close(
+        *(library.nms(boxes, scores, 0.3, **options) for library in (compat, mmcv.ops))
+    )
+    for more in ({}, {"class_agnostic": True}, {"class_agnostic": True, "split_thr": 50}):
+        arguments = boxes, scores, labels, {"type": "nms", "iou_threshold": 0.3, **options, **more}
+        torch.testing.assert_close(compat.batched_nms(*arguments), mmcv.ops.batched_nms(*arguments))

@@ -4,7 +4,9 @@ import pickle
 import mmdet_models
 import pytest
 import torch
+from mmcv.cnn import build_conv_layer
 from mmdet_models import assert_same_detections, run
+from mmengine.optim import build_optim_wrapper
 
 import fastheads
 import fastheads.compat.mmdet
@@ -66,6 +68,18 @@ def test_a_config_can_name_the_ops():
     ours.load_state_dict(theirs.state_dict())
     assert len(fused_modules(ours)) == 18
     assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["DCN", "DCNv2"])
+def test_mmengine_gives_our_dcns_the_same_rates(kind):
+    rules = {"dcn_offset_lr_mult": 0.1, "bias_lr_mult": 2, "bias_decay_mult": 0}
+    settings = {"optimizer": {"type": "SGD", "lr": 1, "weight_decay": 1}, "paramwise_cfg": rules}
+    rates = []
+    for name in (kind, f"Fast{kind}"):
+        model = torch.nn.Sequential(build_conv_layer({"type": name}, 4, 4, 3))
+        groups = build_optim_wrapper(model, copy.deepcopy(settings)).optimizer.param_groups
+        rates.append([(group["lr"], group["weight_decay"]) for group in groups])
+    assert rates[0] == rates[1] and rates[1][-1] == (0.1, 1)
 
 
 def assert_trains_and_predicts(config):

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from fastheads.compat import shared
 from fastheads.compat.mmcv import RoIAlign
 from fastheads.core.rois import FINEST_SCALE, levels_by_size, rescale_rois
+from fastheads.core.sizes import pair
+from fastheads.ops import direct
 
 
 class SingleRoIExtractor(nn.Module):
@@ -46,9 +48,14 @@ class SingleRoIExtractor(nn.Module):
     def forward(
         self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
     ) -> Tensor:
+        shared.check_columns("rois", rois, 5)
+        first: Any = self.roi_layers[0]
         if len(feats) == 1:  # where mmdetection ignores roi_scale_factor
-            return shared.roi_align(self.roi_layers[0], feats[0], rois)
+            return RoIAlign.forward(first, feats[0], rois)
         levels = self.map_roi_levels(rois, len(feats))
         if roi_scale_factor is not None:
             rois = self.roi_rescale(rois, roi_scale_factor)
-        return shared.pool_pyramid(self.roi_layers, feats, rois, levels)
+        scales: list[Any] = [layer.spatial_scale for layer in self.roi_layers][: len(feats)]
+        settings = pair(first.output_size, "output_size"), first.sampling_ratio, first.aligned
+        shared.allow_onnx_export()
+        return direct.pyramid_roi_align(list(feats), rois, scales, *settings, levels)
