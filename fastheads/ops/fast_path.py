@@ -133,7 +133,7 @@ def register(library: torch.library.Library, operator: Operator, dispatch: Dispa
         if dispatch.in_forward_mode():
             refuse_tangents(operator, operands)
         if dispatch.is_plain(keys):
-            return run_plan(_plan_for(operator, args, operands), args, operands)
+            return run_plan(plan_for(operator, args, operands), args, operands)
         if torch.is_grad_enabled() and dispatch.any_requires_grad(*operands):
             return watched.apply(keys, args, *operands)
         return dispatch.redispatch(op, keys, args)
@@ -160,7 +160,7 @@ def register(library: torch.library.Library, operator: Operator, dispatch: Dispa
     return call
 
 
-def _plan_for(operator: Operator, args: Sequence[Any], operands: Sequence[Any]) -> Plan:
+def plan_for(operator: Operator, args: Sequence[Any], operands: Sequence[Any]) -> Plan:
     kind = _kind_of(operator, args, operands)
     plan = _plans.get(kind)
     if plan is None:
@@ -174,7 +174,7 @@ def _plan_for(operator: Operator, args: Sequence[Any], operands: Sequence[Any]) 
 
 def _run_below_autograd(operator: Operator, args: Sequence[Any]) -> Any:
     operands = operator.operands(args)
-    return _plan_for(operator, args, operands).forward(args, operands[0])
+    return plan_for(operator, args, operands).forward(args, operands[0])
 
 
 def _register_backward(
