@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fastheads.cli import bench, evaluate, info, inspect, predict, train
+from fastheads.cli import bench, evaluate, info, inspect, predict, run, train
 from fastheads.errors import InputError
 
 COMMANDS = {
@@ -14,6 +14,7 @@ COMMANDS = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "run": run,
 }
 
 
