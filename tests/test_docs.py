@@ -1,5 +1,6 @@
 """The docs' examples run, their commands parse, and their tables are those of bench/results."""
 
+import contextlib
 import re
 import runpy
 import shlex
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import fastheads
 from fastheads import cli
 from fastheads.data.generated import write_shapes
 
@@ -26,8 +28,11 @@ def examples(page):
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for example in examples(page):
-        exec(example, {})
+    with contextlib.ExitStack() as patches:  # or torchvision would stop being an oracle
+        patch = fastheads.patch_torchvision
+        monkeypatch.setattr(fastheads, "patch_torchvision", lambda: patches.enter_context(patch()))
+        for example in examples(page):
+            exec(example, {})
 
 
 def commands(page):
