@@ -62,3 +62,14 @@ def test_strides_of_over_32_bits(name):
     far_apart = torch.utils._pytree.tree_map_only(torch.Tensor, spread, arguments[lead])
     actual = evaluate(getattr(ops, name), convert(arguments) | {lead: far_apart})
     assert_same(actual, evaluate(getattr(ops, name), arguments), 0)
+
+
+def test_a_map_of_over_2_to_the_27_cells(cuda_target):
+    side, arguments = 11_600, cases.deform_conv2d(batch=1, channels=8, size=(16, 16), stride=16)
+    arguments["offset"] = 8 + arguments["offset"].clamp(-6, 6).mul(8).round() / 8
+    arguments["input"] = arguments["input"].half().float()
+    maps = torch.empty(1, side, side, 8, dtype=torch.float16).permute(0, 3, 1, 2)
+    maps[:, :, -16:, -16:] = arguments["input"]
+    far = arguments | {"input": maps, "offset": arguments["offset"] + side - 16, "stride": side}
+    actual = ops.deform_conv2d(**convert(far, device=cuda_target.device))
+    check(actual, oracles.deform_conv2d(**arguments))

@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(64) overlap_kernel(const __grid_constant__ Arg
 
 // A block sweeps one list's slice. For each word a warp settles its boxes, and then all warps
 // strike out what the survivors overlap.
-__global__ void __launch_bounds__(kSweepThreads) sweep_kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kSweepThreads, 1)
+    sweep_kernel(const __grid_constant__ Arguments a) {
   const Index list = blockIdx.x;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   Word* const stored = a.removed + list * a.words;
@@ -160,7 +161,8 @@ __global__ void __launch_bounds__(kSweepThreads) sweep_kernel(const __grid_const
 
 // A block is a list. Sixteen threads share each box of a word.
 template <typename A>
-__global__ void __launch_bounds__(kSweepThreads) few_kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kSweepThreads, 1)
+    few_kernel(const __grid_constant__ Arguments a) {
   __shared__ Box<A> survivors[kMostFew + 64], boxes[64];
   __shared__ Word rows[64], removed, alive;
   __shared__ bool is_last;

@@ -119,27 +119,29 @@ def _unrolled_row(
     Those halves cancel where a unit is off. So this writes the row, and returns true, only if what
     float32 loses that way is below half precision. It never is with an infinity or a NaN.
     """
+    units: tl.constexpr = L.units  # Triton 3.6 unrolls only over such names
+    taps: tl.constexpr = L.taps
     steps = tl.arange(0, STEPS)
     elements, exists = tl.program_id(0).to(tl.int64) * L.width + steps, steps < L.width
     values = tl.load(x + elements, exists, 0.0).to(tl.float32)
     mean, largest, cancelled = tl.sum(values) / L.width, 0.0, 0.0
     means: tl.tuple = ()
-    for unit in tl.static_range(L.units):
+    for unit in tl.static_range(units):
         w, b = _scalar(w1, unit, values), _scalar(b1, unit, values)
         size = tl.sum(tl.where(exists, tl.abs(w * values + b), 0.0)) / L.width
         means = means + (0.5 * (w * mean + b + size),)  # noqa: RUF005 (Triton has no `*`)
         largest = tl.maximum(largest, size)
         cancelled += tl.abs(_scalar(w2, unit, values)) * size
     total, slope, shift, eca_size = tl.zeros_like(values), 1.0, _scalar(b2, 0, values), 0.0
-    for tap in tl.static_range(L.taps):
+    for tap in tl.static_range(taps):
         eca_size += tl.abs(_scalar(eca, tap, values))
-    for unit in tl.static_range(L.units):
+    for unit in tl.static_range(units):
         gain = 0.5 * _scalar(w2, unit, values)
         if eca is not None:
             logit = 0.0
-            for tap in tl.static_range(L.taps):
-                if unit + tap >= L.taps // 2 and unit + tap < L.units + L.taps // 2:
-                    logit += _scalar(eca, tap, values) * means[unit + tap - L.taps // 2]
+            for tap in tl.static_range(taps):
+                if unit + tap >= taps // 2 and unit + tap < units + taps // 2:
+                    logit += _scalar(eca, tap, values) * means[unit + tap - taps // 2]
             gain *= tl.sigmoid(logit)
         # Scaling by the gain first also stops the compiler from keeping the first pass's values.
         w, b = gain * _scalar(w1, unit, values), gain * _scalar(b1, unit, values)
