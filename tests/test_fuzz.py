@@ -20,6 +20,9 @@ def test_hostile_calls(cpu_target, deterministic):
 
 def test_hostile_calls_in_cuda(cuda_target, deterministic, monkeypatch):
     """Calls with ordinary values must also agree with the CPU kernels."""
+    # oneDNN stands in for cuDNN here. In bfloat16, its weight gradient has garbage in the taps that
+    # meet only padding.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
 
     def call(seed):
         limit = random.Random(-seed).choice([1 << 28, 1 << 28, 200_000, 30_000])

@@ -104,13 +104,15 @@ def nms(
 
     No score marks padding here: NaN is the best one and -inf the worst, as `torch.sort` has them.
     """
-    wide = scores if scores.dtype == torch.float64 else scores.float()
+    wide = scores if scores.element_size() > 2 else scores.float()
     if labels is not None:
         labels = labels.unsqueeze(0)
     ranked = wide.nan_to_num(nan=float("inf"))
     args = boxes.unsqueeze(0), ranked.unsqueeze(0), iou_threshold, labels, max_kept
-    backend = "auto" if torch.jit.is_scripting() else choice.name
-    kept = torch.ops.fastheads.nms(*args, backend)
+    if not torch.jit.is_scripting():
+        kept = CALLS["nms"](*args, choice.name)
+    else:
+        kept = torch.ops.fastheads.nms(*args, "auto")
     return kept.masked_select(kept >= 0)
 
 

@@ -29,14 +29,13 @@ class Plan:
     def __init__(self, operator: Operator, args: Sequence[Any]) -> None:
         outputs = operator.allocate(operator.to_call(*args[:-1]))
         self.operator, self.device = operator, outputs[0].device
-        self.outputs = [
-            (output.shape, output.stride()) for output in outputs
-        ]  # in the first operand's dtype
+        self.outputs = [(output.shape, output.stride()) for output in outputs]
+        self.dtype = outputs[0].dtype
         self.backend: ModuleType = select_backend(args[-1], operator.family, self.device)
         self.tapes: dict[tuple[bool, ...], tuple[Tape, list[Any]]] = {}
 
     def forward(self, args: Sequence[Any], primary: Tensor) -> Any:
-        outputs = [primary.new_empty_strided(*layout) for layout in self.outputs]
+        outputs = [primary.new_empty_strided(*layout, dtype=self.dtype) for layout in self.outputs]
         return self.operator.fill_outputs(self.operator.to_call(*args[:-1]), outputs, self.backend)
 
     def record(self, ctx: Any, args: Sequence[Any], operands: Sequence[Tensor | None]) -> None:
@@ -99,6 +98,44 @@ def register(library: torch.library.Library, operator: Operator, dispatch: Dispa
     """Returns what to call the op by."""
     op = operator.op
 
+    def run_without_autograd(plan: Plan, args: Sequence[Any], operands: Sequence[Any]) -> Any:
+        return plan.forward(args, operands[0])
+
+    is_differentiable = operator.family.is_differentiable
+    run_plan = (
+        _register_autograd(library, operator, dispatch)
+        if is_differentiable
+        else run_without_autograd
+    )
+
+    def call(*args: Any) -> Any:
+        if is_compiling() or not dispatch.is_unwatched():
+            return op(*args)
+        operands = operator.operands(args)
+        try:
+            plan = (
+                None
+                if has_torch_function(operands)
+                else _plans.get(_kind_of(operator, args, operands))
+            )
+        except (AttributeError, RuntimeError):  # not dense tensors: the op says what is wrong
+            plan = None
+        return op(*args) if plan is None else run_plan(plan, args, operands)
+
+    for key in (
+        "CPU",
+        "CUDA",
+    ):  # for the calls that no Autograd kernel serves, as in inference mode
+        library.impl(op, lambda *args: _run_below_autograd(operator, args), key)
+    return call
+
+
+def _register_autograd(
+    library: torch.library.Library, operator: Operator, dispatch: Dispatch
+) -> Kernel:
+    """Returns the function that runs a plan, and records the call for a backward pass."""
+    op = operator.op
+
     def planned_forward(ctx: Any, plan: Plan, args: Sequence[Any], *operands: Any) -> Any:
         ctx.plan = plan
         plan.record(ctx, args, operands)
@@ -138,26 +175,9 @@ def register(library: torch.library.Library, operator: Operator, dispatch: Dispa
             return watched.apply(keys, args, *operands)
         return dispatch.redispatch(op, keys, args)
 
-    def call(*args: Any) -> Any:
-        if is_compiling() or not dispatch.is_unwatched():
-            return op(*args)
-        operands = operator.operands(args)
-        try:
-            plan = (
-                None
-                if has_torch_function(operands)
-                else _plans.get(_kind_of(operator, args, operands))
-            )
-        except (AttributeError, RuntimeError):  # not dense tensors: the op says what is wrong
-            plan = None
-        return op(*args) if plan is None else run_plan(plan, args, operands)
-
     library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
-    # Inference mode skips the Autograd kernel.
-    for key in ("CPU", "CUDA"):
-        library.impl(op, lambda *args: _run_below_autograd(operator, args), key)
     _register_backward(library, operator, dispatch)
-    return call
+    return run_plan
 
 
 def plan_for(operator: Operator, args: Sequence[Any], operands: Sequence[Any]) -> Plan:

@@ -13,6 +13,7 @@ from fastheads.ops import autograd, batching, fast_path
 from fastheads.ops.operator import Operator
 
 library = torch.library.Library("fastheads", "DEF")
+TAGS = (torch.Tag.pt2_compliant_tag,)
 OPERATORS: dict[str, Operator] = {}
 CALLS: dict[str, Callable[..., Any]] = {}  # for Python, in place of `torch.ops.fastheads`
 
@@ -33,8 +34,7 @@ def define(
     `allocate` checks a call and returns its uninitialised outputs, so it is the fake as well.
     `check_values` holds the checks that need real data.
     """
-    tags = (torch.Tag.pt2_compliant_tag,)
-    library.define(f"{name}({arguments}, str backend) -> {returns}", tags=tags)
+    library.define(f"{name}({arguments}, str backend) -> {returns}", tags=TAGS)
     operator = Operator(
         name, public_name or name, family, arguments, to_call, allocate, check_values
     )
@@ -42,23 +42,29 @@ def define(
     library.impl(operator.op, operator.forward, "CompositeExplicitAutograd")
     torch.library.register_fake(operator.op, operator.fake_forward, lib=library)
     batching.register_vmap(library, operator.op)
-    if not family.is_differentiable:
+    if family.is_differentiable:
+        _define_backward(operator, arguments)
+    else:
         library.impl(operator.op, torch.library.fallthrough_kernel, "Autograd")
-        return operator.op
+    if torch_private.dispatch is not None:
+        CALLS[name] = fast_path.register(library, operator, torch_private.dispatch)
+    else:
+        CALLS[name] = (
+            autograd.register(library, operator) if family.is_differentiable else operator.op
+        )
+    return CALLS[name]
+
+
+def _define_backward(operator: Operator, arguments: str) -> None:
     library.define(
-        f"{name}_backward(Tensor[] grad_outputs, bool[] needed, {arguments}, str backend)"
+        f"{operator.name}_backward(Tensor[] grad_outputs, bool[] needed, {arguments}, str backend)"
         " -> Tensor[]",
-        tags=tags,
+        tags=TAGS,
     )
     library.impl(operator.backward_op, operator.backward, "CompositeExplicitAutograd")
     torch.library.register_fake(operator.backward_op, operator.fake_backward, lib=library)
     batching.register_vmap(library, operator.backward_op)
     batching.register_batched_gradients(library, operator.backward_op)
-    if torch_private.dispatch is None:
-        CALLS[name] = autograd.register(library, operator)
-    else:
-        CALLS[name] = fast_path.register(library, operator, torch_private.dispatch)
-    return CALLS[name]
 
 
 def has_kernels(device: torch.device) -> bool:
