@@ -35,6 +35,8 @@ def test_accuracy_and_the_same_bits_on_any_number_of_threads(
     target, name, options, threads, monkeypatch
 ):
     arguments = convert(cases.of(name, **options), torch.bfloat16)
+    if "input" in arguments and options["channels"] % 2:  # which is then sampled in place
+        arguments["input"] = arguments["input"].contiguous(memory_format=torch.channels_last)
     threads(1)
     rounded = check_against_oracle(name, arguments, target)
     threads(3)

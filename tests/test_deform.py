@@ -171,3 +171,18 @@ def test_the_triton_product(cuda_target, name, monkeypatch):
     assert shapes == (
         [(84, 32), (84, 32), (84, 180)] if name == "taconv2d" else [(84, 288), (84, 20)]
     )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"channels": 2},
+        {"channels": 75, "offset_groups": 3},
+        {"channels": 64, "outs": 8, "size": (1, 2)},
+    ],
+)
+@pytest.mark.parametrize("only", [None, ["weight"]])
+def test_channels_last_bfloat16_is_sampled_in_place(cpu_target, options, only):
+    arguments = cases.deform_conv2d(**options)
+    arguments["input"] = arguments["input"].contiguous(memory_format=torch.channels_last)
+    check_against_oracle("deform_conv2d", arguments, cpu_target, torch.bfloat16, only)

@@ -16,7 +16,7 @@ namespace {
 using FH_ISA::is_read_in_place, FH_ISA::writes_any_dtype;
 
 template <typename Call>
-bool writes_any_dtype(const Call&) {
+bool writes_any_dtype(const Call&, const Tensor&) {
   return false;
 }
 
@@ -43,7 +43,7 @@ void converting(Call& call, Context& context, Body&& body) {
 template <typename Call>
 void forward(Call call, Tensors outputs, Context& context) {
   converting(call, context, [&](auto zero, auto& conversions) {
-    for (Tensor& output : outputs) conversions.redirect(output, writes_any_dtype(call));
+    for (Tensor& output : outputs) conversions.redirect(output, writes_any_dtype(call, output));
     forward_in<decltype(zero)>(call, outputs, context);
   });
 }

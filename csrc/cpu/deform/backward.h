@@ -28,7 +28,7 @@ class DeformBackward {
     slice_size_ = slice_channels<T>(shape_, kSliceDepth);
     chunk_size_ = lesser(round_up(shape_.positions(), kPanel<T>),
                          kSumLength * greater(4, context.threads() / 2));
-    tile_size_ = context.even_piece(chunk_size_, kPanel<T>, PositionRun<T>::kMost);
+    tile_size_ = context.even_piece(chunk_size_, kPanel<T>, tile_positions(context));
     column_stride_ = chunk_size_ + kPanel<T>;  // off a power of two, which would alias in the cache
     padded_outs_ = round_up(shape_.group_out_channels, kPanel<T>);
     allocate();
@@ -56,7 +56,7 @@ class DeformBackward {
  private:
   static constexpr Index kSliceDepth = 1152;
   static constexpr Index kSumLength = 192;  // positions in one partial sum of the weight gradient
-  static constexpr Index kWeightRows = 96;
+  static constexpr Index kScatterPositions = 96;
 
   void allocate() {
     const Index depth = slice_size_ * shape_.taps;
@@ -64,7 +64,7 @@ class DeformBackward {
     row_scratch_ = context_.take_per_thread<T>(tile_size_ * slice_size_);
     if (need_coordinates_ || grads_.weight) {
       const Tensor input = to_channels_last<T>(call_.input, context_);
-      source_ = corner_source(input.at<T>(), shape_, context_);
+      source_ = corner_source<T>(input, shape_, context_);
     }
     if (need_column_grads_) {
       weight_ = {context_.take<T>(depth * shape_.group_out_channels), shape_.group_out_channels};
@@ -75,7 +75,7 @@ class DeformBackward {
     if (grads_.input) {
       grad_input_ = channels_last_like<T>(grads_.input, context_);
       fill_zero<T>(grad_input_, context_);
-      discarded_ = corner_source<T>(nullptr, shape_, context_).outside;
+      discarded_ = corner_source<T>(grad_input_, shape_, context_).outside;
     }
     if (grads_.weight) {
       columns_ = context_.take<T>(depth * column_stride_);
@@ -157,12 +157,16 @@ class DeformBackward {
       for_groups(slice_, shape_.offset_group_channels, [&](Index group, Range channels) {
         run.locate(group, tap, source_);
         const Index column = channels.begin - slice_.begin;
-        if (need_coordinates_) {
-          revisit_samples(run, group * shape_.taps + tap, channels,
-                          sample_grads(tap).from(begin, column), samples.from(0, column));
-        } else {
-          blend_samples<true>(run, channels, samples.from(0, column));
-        }
+        source_.with_element([&](auto element) {
+          using Element = decltype(element);
+          if (need_coordinates_) {
+            revisit_samples<Element>(run, group * shape_.taps + tap, channels,
+                                     sample_grads(tap).from(begin, column),
+                                     samples.from(0, column));
+          } else {
+            blend_samples<true, Element>(run, channels, samples.from(0, column));
+          }
+        });
       });
       if (!grads_.weight) continue;
       copy_matrix(
@@ -172,13 +176,14 @@ class DeformBackward {
   }
 
   // One read of the corners gives both the coordinate gradients and the samples themselves.
+  template <typename Element>
   void revisit_samples(const PositionRun<T>& run, Index mask_channel, Range channels,
                        Matrix<T> sample_grads, Matrix<T> samples) const {
     const int count = run.count();
     T dots[4][PositionRun<T>::kMost];
     for (int i = 0; i < count; ++i) {
-      const T* corners[4] = {run.corner(i, 0), run.corner(i, 1), run.corner(i, 2),
-                             run.corner(i, 3)};
+      const Element* corners[4];
+      FH_UNROLL for (int k = 0; k < 4; ++k) corners[k] = run.template corner<Element>(i, k);
       const T weights[4] = {run.weight(i, 0), run.weight(i, 1), run.weight(i, 2), run.weight(i, 3)};
       Vec<T> wide_dots[4] = {};
       T narrow_dots[4] = {};
@@ -222,21 +227,22 @@ class DeformBackward {
     const Index channels = context_.even_piece(slice_.size(), kPanel<T>, slice_.size());
     const Index scatters = grads_.input ? ceil_div(slice_.size(), channels) : 0;
     const Index rows = slice_.size() * shape_.taps;
-    const Index products = grads_.weight ? ceil_div(rows, kWeightRows) : 0;
+    const Index item_rows = context_.multiplies_in_bfloat16() ? 288 : 96;  // to repay rounding G
+    const Index products = grads_.weight ? ceil_div(rows, item_rows) : 0;
     context_.parallel_for(scatters + products, [&](Index item, int) {
       if (item < scatters) {
         const Index begin = slice_.begin + item * channels;
         scatter({begin, lesser(begin + channels, slice_.end)});
       } else {
-        const Index begin = (item - scatters) * kWeightRows;
-        add_weight_grad({begin, lesser(begin + kWeightRows, rows)});
+        const Index begin = (item - scatters) * item_rows;
+        add_weight_grad({begin, lesser(begin + item_rows, rows)});
       }
     });
   }
 
   void scatter(Range owned) const {
     const CornerSource<T> target{grad_input_.at<T>(), discarded_};
-    for_groups(chunk_, PositionRun<T>::kMost, [&](Index, Range positions) {
+    for_groups(chunk_, kScatterPositions, [&](Index, Range positions) {
       PositionRun<T> run(call_, shape_, task_, positions.begin, positions.end);
       for_groups(owned, shape_.offset_group_channels, [&](Index group, Range channels) {
         for (int tap = 0; tap < shape_.taps; ++tap) {

@@ -19,7 +19,7 @@ void deform_few_positions(const DeformCall& call, const Tensors& outputs, Contex
   context.limit_threads(multiply_adds(call, shape));
   const Index positions = shape.positions(), count = call.tasks * positions;
   const Tensor input = to_channels_last<T>(call.input, context);
-  const auto source = corner_source(input.at<T>(), shape, context);
+  const auto source = corner_source<T>(input, shape, context);
   const Index depth = shape.group_channels * shape.taps, outs = shape.out_channels;
   const Matrix<T> columns{context.take<T>(count * shape.groups * depth), shape.groups * depth};
   const Matrix<T> sums{context.take<T>(count * outs), outs};
@@ -52,7 +52,7 @@ void deform_few_positions(const DeformCall& call, const Tensors& outputs, Contex
         });
       });
   for (int task = 0; task < call.tasks; ++task) {
-    write_pixels(outputs[task], 0, positions, sums.from(task * positions));
+    write_output(outputs[task], {0, positions}, {0, outs}, sums.from(task * positions));
   }
 }
 

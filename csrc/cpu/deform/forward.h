@@ -30,12 +30,12 @@ void deform_sample_first(const DeformCall& call, const Tensors& outputs, Context
   const DeformShape shape(call);
   context.limit_threads(multiply_adds(call, shape));
   const Tensor input = to_channels_last<T>(call.input, context);
-  const auto source = corner_source(input.at<T>(), shape, context);
+  const auto source = corner_source<T>(input, shape, context);
   const Matrix<T> weight{call.weight.at<T>(), shape.group_channels * shape.taps};
 
   constexpr Index kDepth = 576;  // with a full tile, the columns take under half of a 512 KB L2
   const Index slice_size = slice_channels<T>(shape, kDepth);
-  const Index tile = context.even_piece(shape.positions(), kPanel<T>, PositionRun<T>::kMost);
+  const Index tile = context.even_piece(shape.positions(), kPanel<T>, tile_positions(context));
   const Index tiles = ceil_div(shape.positions(), tile);
   const auto row_scratch = context.take_per_thread<T>(tile * slice_size);
   const auto column_scratch = context.take_per_thread<T>(tile * slice_size * shape.taps);
@@ -61,7 +61,8 @@ void deform_sample_first(const DeformCall& call, const Tensors& outputs, Context
                  call.bias || done > 0);
       });
     });
-    write_pixels(outputs[task], begin, end, Matrix<T>{sums.data, 1, tile});
+    write_output(outputs[task], {begin, end}, {0, shape.out_channels},
+                 Matrix<T>{sums.data, 1, tile});
   });
 }
 

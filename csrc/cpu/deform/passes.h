@@ -16,6 +16,16 @@ inline auto floats_of(DeformCall& call) {
                     &call.offsets[1], &call.masks[0], &call.masks[1]};
 }
 
+// Sampling widens bfloat16 as it reads, and so fetches half as much. Products need float32.
+inline bool is_read_in_place(const DeformCall& call, const Tensor* operand) {
+  return operand == &call.input && call.input.dtype == DType::kBFloat16 &&
+         is_channels_last(call.input) && !projecting_pays(call);
+}
+
+inline bool writes_any_dtype(const DeformCall&, const Tensor& output) {
+  return output.size[1] >= 16 && is_channels_last(output);
+}
+
 inline Index least_product_side(const DeformCall& call) {
   const DeformShape shape(call);
   return std::min({shape.group_out_channels, shape.group_channels * shape.taps, shape.positions()});

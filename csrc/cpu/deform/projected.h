@@ -96,8 +96,8 @@ void deform_project_first(const DeformCall& call, const Tensors& outputs, Contex
         }
       });
       for (int task = 0; task < call.tasks; ++task) {
-        write_pixels(narrow_channels<T>(outputs[task], begin, end - begin),
-                     batch.begin * shape.out_cells(), batch.end * shape.out_cells(),
+        write_output(outputs[task],
+                     {batch.begin * shape.out_cells(), batch.end * shape.out_cells()}, {begin, end},
                      sums.from(task * bands.positions()));
       }
     });

@@ -9,20 +9,32 @@
 #include "cpu/kernels.h"
 #include "cpu/product/feature_map.h"
 #include "cpu/product/product.h"
+#include "cpu/simd/conversions.h"
 
 namespace fastheads::cpu::FH_ISA {
 
 // Dense channels-last maps. Corners off the map resolve to `outside`, a row of one cell's size.
 template <typename T>
 struct CornerSource {
-  T *data, *outside;
+  void* data;
+  T* outside;
+  bool is_bfloat16 = false;  // otherwise the maps hold T
+
+  // Calls body(an element of the maps).
+  template <typename Body>
+  FH_INLINE void with_element(Body&& body) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (is_bfloat16) return body(BFloat16{});
+    }
+    body(T{});
+  }
 };
 
 // Up to kMost consecutive positions of one task.
 template <typename T>
 class PositionRun {
  public:
-  static constexpr Index kMost = 96;
+  static constexpr Index kMost = 192;
 
   PositionRun(const DeformCall& call, const DeformShape& shape, int task, Index begin, Index end)
       : shape_(shape),
@@ -67,7 +79,8 @@ class PositionRun {
   void locate(Index offset_group, int tap, CornerSource<T> source) {
     locate(offset_group, tap);
     const int count = count_, height = shape_.height, width = shape_.width;
-    const Address cell = shape_.channels * sizeof(T), row = width * cell, image = height * row;
+    const Address cell = shape_.channels * (source.is_bfloat16 ? 2 : sizeof(T)), row = width * cell,
+                  image = height * row;
     const Address data = Address(source.data), outside = Address(source.outside);
     for (int i = 0; i < count; ++i) {
       const Sample<T> s = sample(i);
@@ -80,7 +93,10 @@ class PositionRun {
     }
   }
 
-  FH_INLINE T* corner(int i, int corner) const { return reinterpret_cast<T*>(corners_[corner][i]); }
+  template <typename Element = T>
+  FH_INLINE Element* corner(int i, int corner) const {
+    return reinterpret_cast<Element*>(corners_[corner][i]);
+  }
 
   FH_INLINE Sample<T> sample(int i) const {
     return {top_[i], left_[i], down_[i], right_[i], mask_values_[i], false};
@@ -126,15 +142,15 @@ class PositionRun {
 };
 
 template <typename T>
-CornerSource<T> corner_source(T* data, const DeformShape& shape, Context& context) {
+CornerSource<T> corner_source(const Tensor& maps, const DeformShape& shape, Context& context) {
   T* zeros = context.take<T>(shape.channels);
   std::fill_n(zeros, shape.channels, T(0));
-  return {data, zeros};
+  return {maps.data, zeros, maps.dtype == DType::kBFloat16};
 }
 
 // Blends `channels` of each located sample of `run` into a row of its own. For a gradient, a NaN
 // offset gives zeros.
-template <bool ForGradient, typename T>
+template <bool ForGradient, typename Element, typename T>
 void blend_samples(const PositionRun<T>& run, Range channels, Matrix<T> rows) {
   const int count = run.count();
   if (channels.size() < 3) {  // a loop over them inside would cost more than the blend
@@ -142,14 +158,16 @@ void blend_samples(const PositionRun<T>& run, Range channels, Matrix<T> rows) {
       T* value = rows.at(0) + (c - channels.begin);
       for (int i = 0; i < count; ++i, value += rows.row_stride) {
         T sum = ForGradient ? 0 : run.nan_or_zero(i);
-        FH_UNROLL for (int k = 0; k < 4; ++k) sum += run.weight(i, k) * run.corner(i, k)[c];
+        FH_UNROLL for (int k = 0; k < 4; ++k) sum +=
+            run.weight(i, k) * load<T>(run.template corner<Element>(i, k) + c);
         *value = sum;
       }
     }
     return;
   }
   for (int i = 0; i < count; ++i) {
-    const T* corners[4] = {run.corner(i, 0), run.corner(i, 1), run.corner(i, 2), run.corner(i, 3)};
+    const Element* corners[4];
+    FH_UNROLL for (int k = 0; k < 4; ++k) corners[k] = run.template corner<Element>(i, k);
     T weights[4] = {run.weight(i, 0), run.weight(i, 1), run.weight(i, 2), run.weight(i, 3)};
     if constexpr (!ForGradient) weights[0] += run.nan_or_zero(i);
     T* row = rows.at(i);
@@ -168,8 +186,38 @@ void sample_tap(PositionRun<T>& run, const DeformShape& shape, CornerSource<T> s
                 int tap, Matrix<T> rows) {
   for_groups(slice, shape.offset_group_channels, [&](Index group, Range channels) {
     run.locate(group, tap, source);
-    blend_samples<false>(run, channels, rows.from(0, channels.begin - slice.begin));
+    source.with_element([&](auto element) {
+      blend_samples<false, decltype(element)>(run, channels,
+                                              rows.from(0, channels.begin - slice.begin));
+    });
   });
+}
+
+// Writes [position, channel] sums to an output, which holds T or else is channels-last and half.
+template <typename T>
+void write_output(const Tensor& output, Range positions, Range channels, Matrix<T> sums) {
+  if (output.dtype != DType::kFloat16 && output.dtype != DType::kBFloat16) {
+    return write_pixels(narrow_channels<T>(output, channels.begin, channels.size()),
+                        positions.begin, positions.end, sums);
+  }
+  constexpr Index kRows = 16, kColumns = 256;
+  alignas(64) T block[kRows * kColumns];
+  for (Index row = 0; row < positions.size(); row += kRows) {
+    for (Index column = 0; column < channels.size(); column += kColumns) {
+      const Index rows = lesser(kRows, positions.size() - row),
+                  columns = lesser(kColumns, channels.size() - column);
+      copy_matrix(rows, columns, sums.from(row, column), Matrix<T>{block, kColumns});
+      for (Index i = 0; i < rows; ++i) {
+        const Index first = (positions.begin + row + i) * output.size[1] + channels.begin + column;
+        Conversions<T>::narrow(block + i * kColumns, columns, output, first);
+      }
+    }
+  }
+}
+
+// The positions in a tile. bfloat16 products round the weight anew for each, so they get more.
+inline Index tile_positions(const Context& context) {
+  return context.multiplies_in_bfloat16() ? 192 : 96;
 }
 
 // How many input channels to sample at a time, for about `depth` rows of columns.

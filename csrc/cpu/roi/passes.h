@@ -20,15 +20,17 @@ inline auto floats_of(RoiCall& call) {
   return tensors;
 }
 
-// Pooling widens what it reads, which costs less than a copy if the RoIs cover little of the map.
+// Pooling widens what it reads, which costs less than a copy if the RoIs cover little of the map,
+// or if it is channels-last bfloat16.
 inline bool is_read_in_place(const RoiCall& call, const Tensor* operand) {
   const Index bins = call.rois.size[0] * call.output_size[0] * call.output_size[1];
   const auto is_it = [&](const Tensor& map) { return &map == operand; };
   return std::any_of(call.features, call.features + kMaxLevels, is_it) &&
-         pixel_count(*operand) > bins;
+         (pixel_count(*operand) > bins ||
+          (operand->dtype == DType::kBFloat16 && operand->stride[1] == 1));
 }
 
-inline bool writes_any_dtype(const RoiCall&) { return true; }
+inline bool writes_any_dtype(const RoiCall&, const Tensor&) { return true; }
 
 template <typename T>
 void forward_in(const RoiCall& call, const Tensors& outputs, Context& context) {
