@@ -63,7 +63,9 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         classes = len(data.annotations.categories)
         # With no threshold, an untrained model gives NMS and scoring the most that they can get.
-        model = create_model(name, freeze_backbone=True, classes, "resnet18", min_size=480, score_threshold=0)
+        model = create_model(
+            name, classes, "resnet18", freeze_backbone=True, min_size=480, score_threshold=0
+        )
         optimizer = schedule.make_optimizer(model, name, "sgd", fused=True)
         report(f"{name}, training", functools.partial(train_step, model, optimizer, data))
         report(f"{name}, scoring", functools.partial(score, model, data))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastheads.models.batch import Size, on_device, padded_size
+from fastheads.models.batch import on_device, padded
 
 
 @dataclass
@@ -19,49 +19,24 @@ class Level:
     ys: Tensor  # [H, A, 2]
     first: int  # the index of its first anchor
 
-    def cells_within(self, size: Size) -> Size:
-        """The rows and columns that an image of `size` would have in a batch of its own."""
-        height, width = padded_size(size)
-        return -(-height // self.stride), -(-width // self.stride)
-
 
 @dataclass
 class Anchors:
     levels: list[Level]
     boxes: Tensor  # [N, 4]
 
-    @property
-    def counts(self) -> list[int]:
-        return [len(level.ys) * level.xs[..., 0].numel() for level in self.levels]
-
-    def present(self, size: Size) -> Tensor:
-        """`[N]`: False over the padding that only the rest of the batch caused."""
-        present = torch.zeros(len(self.boxes), dtype=torch.bool, device=self.boxes.device)
-        for level, part in zip(self.levels, present.split(self.counts), strict=True):
-            rows, columns = level.cells_within(size)
-            part.view(len(level.ys), len(level.xs), -1)[:rows, :columns] = True
-        return present
-
-    def iou(self, boxes: Tensor) -> Tensor:
-        """`[G, N]`. Overlaps along x and y are found apart, which saves most of the work."""
-        overlaps = boxes.new_empty(len(boxes), len(self.boxes))
-        for level, part in zip(self.levels, overlaps.split(self.counts, 1), strict=True):
-            wide, tall = _overlap(boxes[:, 0::2], level.xs), _overlap(boxes[:, 1::2], level.ys)
-            torch.mul(
-                wide[:, None],
-                tall[:, :, None],
-                out=part.unflatten(1, (len(level.ys), len(level.xs), -1)),
+    def present(self, sizes: Tensor) -> Tensor:
+        """`[B, N]`: False over the padding that an image would not have in a batch of its own."""
+        heights, widths = padded(sizes)[:, :, None].unbind(1)
+        parts = []
+        for level in self.levels:
+            rows, columns = (
+                torch.arange(0, len(spans) * level.stride, level.stride, device=sizes.device) < end
+                for spans, end in ((level.ys, heights), (level.xs, widths))
             )
-        return overlaps.div_((_areas(boxes)[:, None] + _areas(self.boxes)).sub_(overlaps))
-
-
-def _overlap(spans: Tensor, others: Tensor) -> Tensor:
-    low, high = spans[:, None, None].unbind(-1)
-    return (high.minimum(others[..., 1]) - low.maximum(others[..., 0])).clamp(min=0)
-
-
-def _areas(boxes: Tensor) -> Tensor:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+            columns = columns[:, None, :, None].expand(-1, -1, -1, level.xs.shape[1])
+            parts.append((rows[:, :, None, None] & columns).flatten(1))
+        return torch.cat(parts, 1)
 
 
 @dataclass
@@ -91,7 +66,7 @@ class AnchorGrid:
             )
             levels.append(Level(stride, xs, ys, first))
             boxes.append(
-                torch.stack(torch.broadcast_tensors(xs[None], ys[:, None]), -1).view(-1, 4)
+                torch.stack(torch.broadcast_tensors(xs[None], ys[:, None]), -1).reshape(-1, 4)
             )
-            first += len(boxes[-1])
+            first = first + boxes[-1].shape[0]
         return Anchors(levels, torch.cat(boxes))

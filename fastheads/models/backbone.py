@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
-from fastheads.models.batch import Size, padded_size
+from fastheads.models.batch import Size, padded
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 CAFFE_MEAN = (122.7717, 115.9465, 102.9801)  # RGB, of 255
@@ -70,8 +70,9 @@ class Backbone(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
         self.tile, maps = self._probe(name, max_size)
         self._freeze(maps, sum(reduction <= 4 for reduction in reductions) if frozen else 0)
-        for norm in self._norms() if frozen and not train_norms else ():
-            norm.requires_grad_(False)
+        if frozen and not train_norms:
+            for norm in self._norms():
+                norm.requires_grad_(False)
         self.train()
 
     def _norms(self) -> list[nn.Module]:
@@ -83,7 +84,7 @@ class Backbone(nn.Module):
         side = config["input_size"][-1]
         trials: list[tuple[int | None, list[Size]]] = [(None, [SMALL_IMAGE])]
         if config.get("fixed_input_size"):  # many that say so take other sizes, and some only a few
-            thin = padded_size((1, max_size))
+            thin = padded(1), padded(max_size)
             trials = [
                 (None, [thin, thin[::-1], SMALL_IMAGE]),
                 (side, [(side, side if max_size <= side else 2 * side)]),
@@ -110,8 +111,9 @@ class Backbone(nn.Module):
 
     def train(self, mode: bool = True) -> "Backbone":
         super().train(mode)
-        for norm in self._norms() if self.frozen else ():
-            norm.eval()
+        if self.frozen:
+            for norm in self._norms():
+                norm.eval()
         return self
 
     def forward(self, pixels: Tensor) -> list[Tensor]:

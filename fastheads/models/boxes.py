@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms
+
+from fastheads import ops
+from fastheads.models.padding import at_most, take
 
 MAX_LOG_SCALE = math.log(1000 / 16)
 Detections = dict[str, Tensor]
@@ -14,6 +16,21 @@ Detections = dict[str, Tensor]
 
 def centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+
+
+def areas(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def distances_to_sides(points: Tensor, boxes: Tensor) -> Tensor:
+    """Left, top, right and bottom; all positive inside the box."""
+    return torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], -1)
+
+
+def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """`[B, N, 4]` boxes, to images of `[B, 2]` heights and widths."""
+    height, width = sizes.to(boxes.dtype).unbind(1)
+    return boxes.clamp(min=0).minimum(torch.stack([width, height, width, height], 1)[:, None])
 
 
 class DeltaCoder(NamedTuple):
@@ -38,7 +55,27 @@ class DeltaCoder(NamedTuple):
 
 
 def has_area(boxes: Tensor) -> Tensor:
-    return (boxes[..., 2:] > boxes[..., :2]).all(-1)
+    return (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
+
+
+class PaddedDetections(NamedTuple):
+    """Each image's detections by falling score, and then padding with the label -1."""
+
+    boxes: Tensor  # [B, K, 4]
+    labels: Tensor  # [B, K]
+    scores: Tensor  # [B, K]
+
+    def as_list(self, scales: Tensor) -> list[Detections]:
+        """Copies without the padding, and with each image's boxes divided by its `scales`."""
+        counts = (self.labels >= 0).sum(1).tolist()
+        return [
+            {
+                "boxes": self.boxes[image, :count] / scales[image],
+                "labels": self.labels[image, :count].clone(),
+                "scores": self.scores[image, :count].clone(),
+            }
+            for image, count in enumerate(counts)
+        ]
 
 
 @dataclass
@@ -50,23 +87,24 @@ class Selection:
     max_detections: int = 100
 
     def __call__(
-        self, images: Tensor, batch_size: int, boxes: Tensor, scores: Tensor, labels: Tensor
-    ) -> list[Detections]:
-        """NMS within each image and label. The candidates are in the order of their `images`."""
-        counts = (images == torch.arange(batch_size, device=images.device)[:, None]).sum(1).tolist()
-        parts = zip(boxes.split(counts), scores.split(counts), labels.split(counts), strict=True)
-        return [self._of_image(*part) for part in parts]
-
-    def _of_image(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> Detections:
-        kept = batched_nms(boxes, scores, labels, self.nms_threshold)[: self.max_detections]
-        return {"boxes": boxes[kept], "labels": labels[kept], "scores": scores[kept]}
+        self, boxes: Tensor, scores: Tensor, labels: Tensor, eligible: Tensor
+    ) -> PaddedDetections:
+        """NMS within each image and label, among the `eligible` of `[B, N]` candidates."""
+        kept = ops.nms(
+            boxes.detach(),
+            torch.where(eligible, scores.detach(), -torch.inf),
+            self.nms_threshold,
+            labels=labels,
+            max_kept=at_most(self.max_detections, scores.shape[1]),
+        )
+        found, kept = kept >= 0, kept.clamp(min=0)
+        return PaddedDetections(
+            torch.where(found[..., None], take(boxes, kept), 0),
+            torch.where(found, take(labels, kept), -1),
+            torch.where(found, take(scores, kept), 0),
+        )
 
 
 def rows_of(maps: Tensor, width: int) -> Tensor:
     """`[B, A * width, H, W]` as `[B, H * W * A, width]`."""
-    return maps.permute(0, 2, 3, 1).reshape(len(maps), -1, width)
-
-
-def take(rows: Tensor, indices: Tensor) -> Tensor:
-    """`rows[b, indices[b, k]]`, for `[B, N, ...]` rows."""
-    return rows[torch.arange(len(rows), device=rows.device)[:, None], indices]
+    return maps.permute(0, 2, 3, 1).reshape(maps.shape[0], -1, width)

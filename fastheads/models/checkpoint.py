@@ -74,8 +74,8 @@ def read(path: str | os.PathLike[str]) -> Checkpoint:
             f"{path} has format version {checkpoint['format_version']}, but this fastheads reads "
             f"version {FORMAT_VERSION}: upgrade it"
         )
-    for key in {"config", "categories", "state_dict"} - checkpoint.keys():
-        raise InputError(f"{path} is damaged: it has no {key}")
+    if missing := {"config", "categories", "state_dict"} - checkpoint.keys():
+        raise InputError(f"{path} is damaged: it has no {' or '.join(sorted(missing))}")
     return checkpoint
 
 

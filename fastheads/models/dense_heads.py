@@ -11,15 +11,16 @@ from torch import Tensor, nn
 
 from fastheads.models import matching
 from fastheads.models.anchors import AnchorGrid, Anchors
-from fastheads.models.batch import Batch, Truth
+from fastheads.models.batch import Truth
 from fastheads.models.boxes import (
     DeltaCoder,
-    Detections,
+    PaddedDetections,
     Selection,
     centres_and_sizes,
+    clip,
+    distances_to_sides,
     has_area,
     rows_of,
-    take,
 )
 from fastheads.models.losses import (
     Losses,
@@ -30,7 +31,7 @@ from fastheads.models.losses import (
     mean_over_ranks,
     widen,
 )
-from fastheads.models.matching import distances_to_sides
+from fastheads.models.padding import at_most, is_free_to_read, take, top
 from fastheads.nn.parameters import reset_normal
 
 STRIDES = (8, 16, 32, 64, 128)
@@ -38,12 +39,31 @@ PRIOR = 0.01
 
 
 class Positives(NamedTuple):
-    """A row for each positive anchor of the batch."""
+    """Rows that include every positive anchor of the batch.
+
+    The others have a box and predictions that keep each loss finite, for `is_real` to drop.
+    """
 
     anchors: Tensor
     boxes: Tensor
     regression: Tensor
     centerness: Tensor  # logits, `[N, 0]` for a head that has none
+    is_real: Tensor
+
+    @staticmethod
+    def of(
+        anchors: Tensor, matches: Tensor, boxes: Tensor, regression: Tensor, centerness: Tensor
+    ) -> "Positives":
+        positive = matches >= 0
+        if is_free_to_read(matches):  # most anchors need no row then
+            rows = top(positive.float(), int(positive.sum(1).max()))[1]
+            anchors, matches, positive = anchors[rows], take(matches, rows), take(positive, rows)
+            regression, centerness = take(regression, rows), take(centerness, rows)
+        around = torch.cat([anchors[..., :2] - 1, anchors[..., 2:] + 1], -1)
+        boxes = take(boxes, matches.clamp(min=0)).where(positive[..., None], around)
+        regression = regression.where(positive[..., None], 0)
+        columns = anchors.expand_as(boxes), boxes, regression, centerness, positive
+        return Positives(*(column.flatten(0, 1) for column in columns))
 
 
 def group_count(channels: int) -> int:
@@ -103,14 +123,14 @@ class DenseHead(nn.Module):
         self,
         for_cls: Sequence[Tensor],
         for_reg: Sequence[Tensor],
-        batch: Batch,
+        sizes: Tensor,
         truth: Truth | None,
-    ) -> Losses | list[Detections]:
+    ) -> Losses | PaddedDetections:
         levels = [
             self._predict(i, *maps) for i, maps in enumerate(zip(for_cls, for_reg, strict=True))
         ]
         logits, regression, centerness = zip(*levels, strict=True)
-        rest = torch.cat(regression, 1), torch.cat(centerness, 1), self.grid(for_cls), batch
+        rest = torch.cat(regression, 1), torch.cat(centerness, 1), self.grid(for_cls), sizes
         return self._detect(logits, *rest) if truth is None else self._train(logits, *rest, truth)
 
     def _predict(
@@ -130,22 +150,13 @@ class DenseHead(nn.Module):
         regression: Tensor,
         centerness: Tensor,
         anchors: Anchors,
-        batch: Batch,
+        sizes: Tensor,
         truth: Truth,
     ) -> Losses:
-        logits = torch.cat(list(levels), 1)
-        matches = matching.match_batch(self.matcher, anchors, truth, batch)
-        images, rows = (matches >= 0).nonzero(as_tuple=True)
-        matched = matches[images, rows]
-        focal = focal_loss(
-            logits, matches != matching.IGNORED, logits[images, rows, truth.labels[images, matched]]
-        )
-        positives = Positives(
-            anchors.boxes[rows],
-            truth.boxes[images, matched],
-            regression[images, rows],
-            centerness[images, rows],
-        )
+        matches = self.matcher(anchors, truth.boxes, sizes)
+        labels = take(truth.labels, matches.clamp(min=0)).where(matches >= 0, -1)
+        focal = focal_loss(torch.cat(list(levels), 1), matches != matching.IGNORED, labels)
+        positives = Positives.of(anchors.boxes, matches, truth.boxes, regression, centerness)
         return self.losses(focal, positives, (matches >= 0).sum(1).to(focal))
 
     def _detect(
@@ -154,24 +165,25 @@ class DenseHead(nn.Module):
         regression: Tensor,
         centerness: Tensor,
         anchors: Anchors,
-        batch: Batch,
-    ) -> list[Detections]:
+        sizes: Tensor,
+    ) -> PaddedDetections:
         tops = [
             self._best(logits, level.first)
             for logits, level in zip(levels, anchors.levels, strict=True)
         ]
         scores, rows, labels = (torch.cat(part, 1) for part in zip(*tops, strict=True))
-        boxes = batch.clip(self.decode(anchors.boxes[rows], take(regression, rows)))
-        kept = ((scores > self.selection.score_threshold) & has_area(boxes)).nonzero(as_tuple=True)
-        scores = scores * take(centerness, rows).sigmoid().prod(2)
-        return self.selection(kept[0], len(boxes), boxes[kept], scores[kept], labels[kept])
+        boxes = clip(self.decode(anchors.boxes[rows], take(regression, rows)), sizes)
+        eligible = (scores > self.selection.score_threshold) & has_area(boxes)
+        if self.centerness:
+            scores = scores * take(centerness[..., 0], rows).sigmoid()
+        return self.selection(boxes, scores, labels, eligible)
 
     def _best(self, logits: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
         """A level's top scores, with their anchors and labels. They all lie in its top anchors."""
-        rows = logits.amax(2).topk(min(self.candidates, logits.shape[1])).indices
-        shortlist = take(logits, rows).flatten(1)
+        peaks, rows = top(logits.amax(2), at_most(self.candidates, logits.shape[1]))
+        shortlist = take(logits, rows).where(peaks[..., None] > -torch.inf, -torch.inf).flatten(1)
         best, places = shortlist.topk(min(self.candidates, shortlist.shape[1]))
-        return best.sigmoid(), first + rows.gather(1, places // self.classes), places % self.classes
+        return best.sigmoid(), first + take(rows, places // self.classes), places % self.classes
 
 
 def _centerness_losses(
@@ -179,10 +191,11 @@ def _centerness_losses(
 ) -> Losses:
     sides = distances_to_sides(centres_and_sizes(positives.anchors)[0], positives.boxes)
     near, far = sides[:, :2].minimum(sides[:, 2:]), sides[:, :2].maximum(sides[:, 2:])
-    targets = (near / far).prod(1).sqrt()
+    across, down = (near / far).unbind(1)
+    targets = (across * down).sqrt().where(positives.is_real, 0)
     count, weight = mean_over_ranks(torch.stack([count, targets.sum()]))
     centerness = F.binary_cross_entropy_with_logits(
-        positives.centerness[:, 0], targets, reduction="sum"
+        positives.centerness[:, 0], targets, positives.is_real.to(targets), reduction="sum"
     )
     return {
         "loss_cls": focal / count.clamp(min=1),
@@ -204,15 +217,15 @@ class RetinaHead(DenseHead):
 
     def losses(self, focal: Tensor, positives: Positives, per_image: Tensor) -> Losses:
         errors = positives.regression - DeltaCoder().encode(positives.anchors, positives.boxes)
+        errors = errors.where(positives.is_real[:, None], 0)
         count = per_image.clamp(min=1).sum()
         return {"loss_cls": focal / count, "loss_bbox": l1_loss(errors) / count}
 
 
 class FCOSHead(DenseHead):
     centerness = "cls"
-    FIRST_DISTANCE = (
-        20  # pixels. From one pixel, a short run would spend an epoch growing its boxes
-    )
+    # In pixels. From one pixel, a short run would spend an epoch growing its boxes.
+    FIRST_DISTANCE = 20
 
     def __init__(self, *common: Any, centre_sampling: bool) -> None:
         points = AnchorGrid(STRIDES, (0,), centre=0.5)  # anchors of no size

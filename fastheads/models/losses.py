@@ -23,18 +23,20 @@ def mean_over_ranks(value: Tensor) -> Tensor:
     return value
 
 
-def focal_loss(logits: Tensor, counted: Tensor, true_logits: Tensor) -> Tensor:
-    """Summed, with alpha 0.25 and gamma 2, over the `counted` rows of `[..., C]` logits.
+def focal_loss(logits: Tensor, counted: Tensor, labels: Tensor) -> Tensor:
+    """Summed, with alpha 0.25 and gamma 2, over the `counted` rows of `[B, N, C]` logits.
 
-    `true_logits` are those of them whose target is 1. Taking every logit as a negative and then
-    correcting those few needs no one-hot targets, and a third of the passes.
+    `labels` has each row's class, or -1. Taking every logit as a negative and then correcting one
+    in a row needs no one-hot targets, and a third of the passes.
     """
 
     def as_negative(values: Tensor) -> Tensor:
         return F.softplus(values) * values.sigmoid().square()
 
+    true_logits = logits.gather(2, labels.clamp(min=0)[..., None])[..., 0]
     correction = 0.25 * as_negative(-true_logits) - 0.75 * as_negative(true_logits)
-    return 0.75 * (as_negative(logits).sum(-1) * counted).sum() + correction.sum()
+    negatives = as_negative(logits).sum(2).where(counted, 0)
+    return 0.75 * negatives.sum() + correction.where(labels >= 0, 0).sum()
 
 
 def l1_loss(errors: Tensor, beta: float = 0.0) -> Tensor:

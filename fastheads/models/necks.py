@@ -55,7 +55,9 @@ class BalancedPyramid(nn.Module):
 
     def forward(self, levels: Sequence[Tensor]) -> list[Tensor]:
         middle = levels[self.MIDDLE]
-        gathered = [_resize(maps, middle, shrink=i < self.MIDDLE) for i, maps in enumerate(levels)]
+        finer = [F.max_pool2d(levels[i], 2 ** (self.MIDDLE - i)) for i in range(self.MIDDLE)]
+        coarser = [_enlarge(maps, middle) for maps in levels[self.MIDDLE + 1 :]]
+        gathered = [*finer, middle, *coarser]
         mean = (
             torch.stack([maps.permute(0, 2, 3, 1) for maps in gathered]).mean(0).permute(0, 3, 1, 2)
         )
@@ -65,13 +67,24 @@ class BalancedPyramid(nn.Module):
         )
         attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)
         refined = mean + self.out(attended[:, 0].mT.unflatten(2, mean.shape[2:]))
-        return [
-            maps + _resize(refined, maps, shrink=i > self.MIDDLE) for i, maps in enumerate(levels)
-        ]
+        finer = [_enlarge(refined, maps) for maps in levels[: self.MIDDLE]]
+        coarser = [_shrink(refined, maps) for maps in levels[self.MIDDLE + 1 :]]
+        parts = [*finer, refined, *coarser]
+        return [maps + part for maps, part in zip(levels, parts, strict=True)]
 
 
-def _resize(maps: Tensor, like: Tensor, shrink: bool) -> Tensor:
-    size = like.shape[2], like.shape[3]
-    return (F.adaptive_max_pool2d(maps, size) if shrink else F.interpolate(maps, size)).to(
-        like.dtype
-    )
+def _enlarge(maps: Tensor, like: Tensor) -> Tensor:
+    return F.interpolate(maps, like.shape[2:]).to(like.dtype)
+
+
+def _shrink(maps: Tensor, like: Tensor) -> Tensor:
+    """`adaptive_max_pool2d` by a factor of up to 4, which ONNX lacks, as a gather along each axis."""
+    if not torch.compiler.is_compiling():
+        return F.adaptive_max_pool2d(maps, (like.shape[2], like.shape[3]))
+    for axis in (3, 2):
+        before, after = maps.shape[axis], like.shape[axis]
+        cells = torch.arange(after, device=maps.device)[:, None]
+        first, last = cells * before // after, ((cells + 1) * before - 1) // after
+        windows = (first + torch.arange(5, device=maps.device)).minimum(last)
+        maps = maps[(slice(None),) * axis + (windows,)].max(axis + 1).values
+    return maps

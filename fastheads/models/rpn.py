@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from torchvision.ops import batched_nms
 
+from fastheads import ops
 from fastheads.models.anchors import AnchorGrid, Anchors
-from fastheads.models.batch import Batch, Truth
-from fastheads.models.boxes import DeltaCoder, has_area, rows_of, take
+from fastheads.models.batch import Truth
+from fastheads.models.boxes import DeltaCoder, clip, has_area, rows_of
 from fastheads.models.losses import Losses, l1_loss, widen
-from fastheads.models.matching import MaxIoU, match_batch
+from fastheads.models.matching import MaxIoU
+from fastheads.models.padding import at_most, take, top
 from fastheads.models.sampling import Sampler
 from fastheads.nn.parameters import reset_normal
 
@@ -54,17 +54,18 @@ class RPN(nn.Module):
         reset_normal(0.01, self.conv, self.cls, self.reg)
 
     def forward(
-        self, features: Sequence[Tensor], batch: Batch, truth: Truth | None
+        self, features: Sequence[Tensor], sizes: Tensor, truth: Truth | None
     ) -> tuple[Proposals, Losses]:
         anchors = self.grid(features)
         # The losses come first: autocast keeps a weight's first cast, even one made under no_grad.
-        losses = {} if truth is None else self._losses(features, anchors, batch, truth)
+        losses = {} if truth is None else self._losses(features, anchors, sizes, truth)
         with torch.no_grad():
-            rows = torch.cat(
-                [self._predict(rows_of(self.conv(maps), maps.shape[1])) for maps in features], 1
-            )
-            rows = rows.flatten(1, 2)
-            proposals = self._propose(rows[..., 0], rows[..., 1:], anchors, batch)
+            levels = [
+                self._predict(rows_of(self.conv(maps), maps.shape[1])).flatten(1, 2)
+                for maps in features
+            ]
+            budget = self.test_budget if truth is None else self.train_budget
+            proposals = self._propose(levels, anchors, sizes, budget)
         return proposals, losses
 
     def _predict(self, convolved: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ class RPN(nn.Module):
         dense convolution's backward pass.
         """
         cells, shapes = indices // self.grid.per_cell, indices % self.grid.per_cell
-        images = torch.arange(len(indices), device=indices.device)[:, None, None]
+        images = torch.arange(indices.shape[0], device=indices.device)[:, None, None]
         taps = torch.arange(9, device=indices.device)
         patches = torch.zeros((), dtype=features[0].dtype, device=indices.device)
         for maps, level in zip(features, anchors.levels, strict=True):
@@ -107,30 +108,37 @@ class RPN(nn.Module):
         rows = self._predict(F.linear(patches.flatten(2), weight, self.conv.bias))
         return rows.take_along_dim(shapes[..., None, None], 2)[:, :, 0]
 
-    def _propose(self, logits: Tensor, deltas: Tensor, anchors: Anchors, batch: Batch) -> Proposals:
-        budget = self.train_budget if self.training else self.test_budget
-        tops = [
-            part.topk(min(budget.candidates, part.shape[1])).indices + level.first
-            for level, part in zip(anchors.levels, logits.split(anchors.counts, 1), strict=True)
-        ]
-        chosen = torch.cat(tops, 1)
-        levels = torch.cat([torch.full_like(top, level) for level, top in enumerate(tops)], 1)
-        boxes = batch.clip(self.coder.decode(anchors.boxes[chosen], take(deltas, chosen)))
-        # Boxes of no area sort last and suppress nothing. Dropping them would wait for the device.
-        usable = has_area(boxes)
-        boxes = torch.where(usable[..., None], boxes, 0)
-        scores = torch.where(usable, logits.gather(1, chosen), -torch.inf)
-        kept = [
-            corners[batched_nms(corners, *ranking, NMS_THRESHOLD)[: budget.proposals]]
-            for corners, *ranking in zip(boxes, scores, levels, strict=True)
-        ]
-        padded = pad_sequence(kept, batch_first=True)
-        return Proposals(padded, has_area(padded))
+    def _propose(
+        self, levels: list[Tensor], anchors: Anchors, sizes: Tensor, budget: Budget
+    ) -> Proposals:
+        """From each level's `[B, N, 5]` predictions. NMS gets a list for each image and level."""
+        length = at_most(budget.candidates, levels[0].shape[1])
+        logits, deltas, chosen = [], [], []
+        for rows, level in zip(levels, anchors.levels, strict=True):
+            best, places = top(rows[..., 0], length)
+            logits.append(best)
+            deltas.append(take(rows[..., 1:], places))
+            chosen.append(level.first + places)
+        boxes = self.coder.decode(anchors.boxes[torch.cat(chosen, 1)], torch.cat(deltas, 1))
+        boxes = clip(boxes, sizes)
+        scores = torch.where(has_area(boxes), torch.cat(logits, 1), -torch.inf)
+
+        most = min(budget.proposals, length)
+        kept = ops.nms(
+            boxes.reshape(-1, length, 4), scores.reshape(-1, length), NMS_THRESHOLD, max_kept=most
+        ).view(boxes.shape[0], len(levels), most)
+        starts = torch.arange(0, len(levels) * length, length, device=kept.device)[:, None]
+        survivors = (starts + kept.clamp(min=0)).flatten(1)
+        scores = torch.where(kept.flatten(1) >= 0, take(scores, survivors), -torch.inf)
+        best, places = scores.topk(min(budget.proposals, len(levels) * most))
+        used = best > -torch.inf
+        boxes = take(boxes, take(survivors, places))
+        return Proposals(torch.where(used[..., None], boxes, 0), used)
 
     def _losses(
-        self, features: Sequence[Tensor], anchors: Anchors, batch: Batch, truth: Truth
+        self, features: Sequence[Tensor], anchors: Anchors, sizes: Tensor, truth: Truth
     ) -> Losses:
-        matches = match_batch(self.matcher, anchors, truth, batch)
+        matches = self.matcher(anchors, truth.boxes, sizes)
         indices, used, positive = self.sampler(matches)
         count = (positive.sum(1).clamp(min=1) + (used & ~positive).sum(1).clamp(min=1)).sum()
         rows = self._predict_at(features, anchors, indices)

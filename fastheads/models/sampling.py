@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastheads.models.matching import NEGATIVE
+from fastheads.models.padding import at_most, top
 
 IOU_BINS = 3
 
@@ -39,7 +40,9 @@ class Sampler(NamedTuple):
             ranks = _ranks_in_groups(matches, keys)
             boxes = (is_positive & (ranks == 0)).sum(1, keepdim=True).clamp(min=1)
             # A second draw, or the boxes with the most candidates would have the lowest keys.
-            keys = random_keys(matches) + (ranks > (most_positives / boxes).round())
+            keys = random_keys(matches) + torch.where(
+                ranks > (most_positives / boxes).round(), 1, 0
+            )
         positives, has_positive = _lowest(keys, is_positive, most_positives)
 
         found = has_positive.sum(1, keepdim=True)
@@ -53,21 +56,22 @@ class Sampler(NamedTuple):
                 torch.where(overlaps, (ious * IOU_BINS).long(), -1), random_keys(matches)
             )
             # Each bin's share comes first, then other overlapping boxes, then pure background.
-            keys = random_keys(matches) + torch.where(overlaps, ranks >= wanted // IOU_BINS, 2)
+            turn = torch.where(overlaps, torch.where(ranks < wanted // IOU_BINS, 0, 1), 2)
+            keys = random_keys(matches) + turn
         negatives, has_negative = _lowest(keys, is_negative, self.count)
-        has_negative &= torch.arange(negatives.shape[1], device=matches.device) < wanted
+        slots = torch.arange(at_most(self.count, matches.shape[1]), device=matches.device)
+        positive = slots < found
+        sources = torch.where(positive, slots, slots - found + positives.shape[1])
         return Samples(
-            torch.cat([positives, negatives], 1),
-            torch.cat([has_positive, has_negative], 1),
-            torch.cat([has_positive, torch.zeros_like(has_negative)], 1),
+            torch.cat([positives, negatives], 1).gather(1, sources),
+            slots < found + wanted.minimum(has_negative.sum(1, keepdim=True)),
+            positive,
         )
 
 
 def _lowest(keys: Tensor, eligible: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    values, indices = torch.where(eligible, keys, torch.inf).topk(
-        min(count, keys.shape[1]), largest=False
-    )
-    return indices, values < torch.inf
+    values, indices = top(torch.where(eligible, -keys, -torch.inf), at_most(count, keys.shape[1]))
+    return indices, values > -torch.inf
 
 
 def _ranks_in_groups(groups: Tensor, keys: Tensor) -> Tensor:

@@ -6,19 +6,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
-from fastheads.inputs.categories import Category
 from fastheads.models.backbone import Backbone
 from fastheads.models.boxes import DeltaCoder, Selection
+from fastheads.models.conv_branch import ConvBranch
 from fastheads.models.dense_heads import ATSSHead, FCOSHead, RetinaHead
 from fastheads.models.detectors import Detector, OneStage, TwoStage
 from fastheads.models.losses import balanced_l1_loss, l1_loss
 from fastheads.models.matching import MaxIoU
 from fastheads.models.necks import FPN, BalancedPyramid, StridedLevels
-from fastheads.models.roi_heads import ConvBranch, RoIHeads, Stage, StageSettings
+from fastheads.models.roi_heads import RoIHeads, Stage, StageSettings
 from fastheads.models.rpn import RPN, Budget
 from fastheads.models.sampling import Sampler
 from fastheads.nn import EGCA, FFAD, CODHHead
@@ -112,16 +111,8 @@ def create_model(
     selection = Selection(
         options["score_threshold"], options["nms_threshold"], options["max_detections"]
     )
-    model = (_two_stage if base in STAGES else _one_stage)(
-        name, num_classes, body, selection, options
-    )
-    model.config = {"name": name, "num_classes": num_classes, "backbone": backbone, **options}
-    model.categories = [Category(label, str(label)) for label in range(num_classes)]
-    model.min_size, model.max_size = options["min_size"], options["max_size"]
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d):  # deformable kernels would copy such a weight back
-            module.to(memory_format=torch.channels_last)
-    return model
+    config = {"name": name, "num_classes": num_classes, "backbone": backbone, **options}
+    return (_two_stage if base in STAGES else _one_stage)(config, body, selection)
 
 
 def complete_options(name: str, given: Options, loaded_backbone: bool = True) -> Options:
@@ -150,9 +141,8 @@ def _pick(options: Options, constructor: Callable[..., Any]) -> Options:
     return {key: options[key] for key in _keyword_defaults(constructor)}
 
 
-def _two_stage(
-    name: str, classes: int, backbone: Backbone, selection: Selection, options: Options
-) -> Detector:
+def _two_stage(options: Options, backbone: Backbone, selection: Selection) -> Detector:
+    name, classes = options["name"], options["num_classes"]
     base, channels = base_of(name), options["channels"]
     libra, cascade, double = (
         base == kind for kind in ("libra_rcnn", "cascade_rcnn", "double_head_rcnn")
@@ -188,12 +178,11 @@ def _two_stage(
     ]
     egca = EGCA(extraction_first=head["extraction_first"]) if head["egca"] else None
     sampler = Sampler(options["rois_per_image"], 0.25, balanced=libra)
-    return TwoStage(backbone, neck, rpn, RoIHeads(stages, sampler, egca, selection))
+    return TwoStage(options, backbone, neck, rpn, RoIHeads(stages, sampler, egca, selection))
 
 
-def _one_stage(
-    name: str, classes: int, backbone: Backbone, selection: Selection, options: Options
-) -> Detector:
+def _one_stage(options: Options, backbone: Backbone, selection: Selection) -> Detector:
+    name, classes = options["name"], options["num_classes"]
     base, channels = base_of(name), options["channels"]
     neck: nn.Module
     if name == base:
@@ -205,4 +194,4 @@ def _one_stage(
         neck = FFAD(backbone.channels, channels, **_pick(options, FFAD))
     own = _pick(options, DENSE_HEADS[base])
     head = DENSE_HEADS[base](channels, classes, selection, options["test_candidates"], **own)
-    return OneStage(backbone, neck, head)
+    return OneStage(options, backbone, neck, head)

@@ -63,7 +63,7 @@ class CODHHead(nn.Module):
         self.fc1, self.fc2 = nn.Linear(kept * (alpha or 7) ** 2, width), nn.Linear(width, width)
         layers = self.pool, self.reduce, self.cr, self.fc1, self.fc2
         reset_xavier(*(layer for layer in layers if hasattr(layer, "weight")))
-        enabled = ["AFE"] * afe + ["CCR"] * ccr
+        enabled = [name for name, wanted in (("AFE", afe), ("CCR", ccr)) if wanted]
         make = block_maker(block, expansion, eca_kernel_size, bias)
         self.before_fc2, self.after_fc2 = build_steps(placement, enabled, make)
 
@@ -83,20 +83,24 @@ class CODHHead(nn.Module):
             rois: `[R, 5]` rows of image index, x1, y1, x2, y2, in any order.
             image_sizes: each image's height and width, to keep the padding out of the gate.
             counts: each image's number of RoIs, if they are grouped by image. It saves a sort.
+                One entry more counts rows of padding at the end, which no other row then sees.
             gate: a `[B, C]` gate to use instead of the head's own.
         """
         features = list(features[: len(self.strides)])
         if gate is None and self.egca is not None:
             gate = self.egca(features, image_sizes)
+        batch = features[0].shape[0]
         if self.ccr_pool == "batch":
-            return self._run(features, rois, gate, None)
+            return self._run(features, rois, gate, _as_one_image(counts, batch))
         if counts is not None:
             return self._run(features, rois, gate, counts)
-        batch = features[0].shape[0]
-        images, order = rois[:, 0].long().clamp(0, batch - 1).sort(stable=True)
+        images = rois[:, 0].long().clamp(0, batch - 1)
         counts = (images == torch.arange(batch, device=rois.device)[:, None]).sum(1)
+        # Keys that all differ make the sort stable. ONNX export does not take `stable=True`.
+        places = torch.arange(rois.shape[0], device=rois.device)
+        order = (images * rois.shape[0] + places).argsort()
         cls, reg = self._run(features, rois[order], gate, counts)
-        restore = order.argsort()
+        restore = places.scatter(0, order, places)
         return (restored := cls[restore]), restored if reg is cls else reg[restore]
 
     def _run(
@@ -110,6 +114,14 @@ class CODHHead(nn.Module):
         for step in self.after_fc2:
             x, reg = step(x, counts)
         return x, reg
+
+
+def _as_one_image(counts: Counts, batch: int) -> Counts:
+    """The images' rows as one group, apart from any padding."""
+    if counts is None or len(counts) <= batch:
+        return None
+    counts = torch.as_tensor(counts)
+    return torch.cat([counts[:batch].sum(0, keepdim=True), counts[batch:]])
 
 
 def _pooling(

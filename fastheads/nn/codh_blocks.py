@@ -45,17 +45,53 @@ class ConvBlock(nn.Module):
     def forward(self, x: Tensor, counts: Counts = None) -> Tensor:
         if not self.across_rois:
             return self._enhance(x)
-        images = [x] if counts is None else x.split([int(count) for count in counts])
-        return torch.cat([self._enhance(rows.T).T for rows in images])
+        if counts is None:
+            return self._enhance(x.T).T
+        return self._enhance_each_image(x, torch.as_tensor(counts).to(x.device))
 
     def _enhance(self, pools: Tensor) -> Tensor:
         length = pools.shape[1]
-        side = math.isqrt(max(length - 1, 0)) + 1
+        side = _side_of_square(length)
         hidden = self.expand(F.pad(pools, (0, side * side - length)).reshape(-1, 1, side, side))
+        means = hidden.flatten(2)[..., :length].sum(2) / max(length, 1)
+        return pools + self._squeeze(hidden, means).flatten(1)[:, :length]
+
+    def _enhance_each_image(self, x: Tensor, counts: Tensor) -> Tensor:
+        """Each image's square lies in the corner of one that is large enough for any of them."""
+        (rows, width), images = x.shape, len(counts)
+        is_free_to_read = x.is_cpu and not torch.compiler.is_compiling()
+        side = _side_of_square(int(counts.max()) if is_free_to_read else rows)
+        steps = torch.arange(side, device=x.device)
+        within = steps * steps < counts[:, None]
+        in_square = (within[:, :, None] & within[:, None])[:, None, None]
+
+        places, ends = torch.arange(rows, device=x.device), counts.cumsum(0)
+        image = (places[:, None] >= ends).sum(1)
+        ranks, own_side = places - (ends - counts)[image], within.sum(1)[image]
+        cells = (image * side + ranks // own_side) * side + ranks % own_side
+
+        def lay_out(values: Tensor) -> Tensor:
+            spread = values.new_zeros(images * side * side, values.shape[1])
+            spread = spread.index_put((cells,), values).view(images, side, side, -1)
+            return spread.permute(0, 3, 1, 2)[:, :, None]
+
+        hidden = lay_out(x)
+        for convolution in list(self.expand)[::2]:  # each has a ReLU after it
+            hidden = convolution(hidden.flatten(0, 1)).relu().unflatten(0, (images, width))
+            hidden = hidden.where(in_square, 0)
+        sums = (hidden * lay_out(torch.ones_like(x[:, :1]))).sum((3, 4))
+        means = sums / counts.clamp(min=1)[:, None, None]
+        squeezed = self._squeeze(hidden.flatten(0, 1), means.flatten(0, 1))
+        return x + squeezed.reshape(images, width, -1).mT.flatten(0, 1)[cells]
+
+    def _squeeze(self, hidden: Tensor, means: Tensor) -> Tensor:
         if self.eca is not None:
-            means = hidden.flatten(2)[..., :length].sum(2) / max(length, 1)
             hidden = hidden * self.eca(means[:, None]).sigmoid().mT[..., None]
-        return pools + self.squeeze(hidden).flatten(1)[:, :length]
+        return self.squeeze(hidden)
+
+
+def _side_of_square(cells: int) -> int:
+    return max(1, math.ceil(math.sqrt(cells)))
 
 
 class Step(nn.ModuleList):

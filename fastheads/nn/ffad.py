@@ -25,7 +25,7 @@ class _Fusion(nn.Module):
 
     def __init__(self, channels: int, gates: bool) -> None:
         super().__init__()
-        self.gates = nn.ModuleList(nn.Linear(channels, 1) for _ in range(2 * gates))
+        self.gates = nn.ModuleList(nn.Linear(channels, 1) for _ in range(2 if gates else 0))
         reset_xavier(*self.gates)
 
     def forward(self, own: Tensor, neighbour: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class FFAD(nn.Module):
             nn.Conv2d(channels, channels, 3, 2, 1) for _ in range(levels - len(in_channels))
         )
         self.mf3m = MF3M(channels, levels, flows=flows, gates=gates, deform_after=deform_after)
-        self.taconvs = nn.ModuleList(TaConv(channels, channels) for _ in range(levels * taconv))
+        self.taconvs = nn.ModuleList(TaConv(channels, channels) for _ in range(levels) if taconv)
         reset_xavier(*self.laterals, *self.extras, *self.taconvs)
 
     def forward(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

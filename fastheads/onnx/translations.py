@@ -188,14 +188,15 @@ def ccr(node: Builder, *operands_and_counts: Any) -> Value:
     passed = node("GreaterOrEqual", node("Unsqueeze", rows, node.ints([1])), ends)
     images = node("ReduceSum", node("Cast", passed, to=INT64), node.ints([1]), keepdims=0)
 
+    # A product with a table of which row is whose. TensorRT takes no scatter that adds.
+    every = node("Range", node.ints(0), node("Size", counts), node.ints(1))
+    members = _like(node, node("Equal", node("Unsqueeze", every, node.ints([1])), images), x)
+    sizes = node("Unsqueeze", node("Max", counts, node.ints(1)), node.ints([1]))
+    shares = node("Div", members, _like(node, sizes, x))
+
     def pool(hidden: Value) -> Value:
         shape = node("Concat", node("Shape", counts), node("Shape", hidden, start=1), axis=0)
-        zeros = node("Expand", node.number(0, x), shape)
-        sums = node(
-            "ScatterND", zeros, node("Unsqueeze", images, node.ints([1])), hidden, reduction="add"
-        )
-        sizes = node("Unsqueeze", node("Max", counts, node.ints(1)), node.ints([1, 2]))
-        return node("Div", sums, _like(node, sizes, x))
+        return node("Reshape", node("MatMul", shares, node("Flatten", hidden, axis=1)), shape)
 
     return _gated_pointwise(node, pool, lambda gains: node("Gather", gains, images), *operands)
 

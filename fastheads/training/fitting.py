@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from fastheads.data.annotations import Annotations
 from fastheads.models.batch import resized_size
@@ -22,8 +23,8 @@ SLACK, SLACK_IF_TRAINED = 0.02, 0.2
 
 def box_sides(annotations: Annotations, min_size: int, max_size: int) -> np.ndarray:
     """The root of each box's area, after resizing."""
-    resized = [resized_size((w, h), min_size, max_size) for w, h in annotations.sizes.tolist()]
-    area_factors = (np.array(resized) / annotations.sizes).prod(1)
+    resized = resized_size(torch.tensor(annotations.sizes), min_size, max_size).numpy()
+    area_factors = (resized / annotations.sizes).prod(1)
     return np.sqrt(annotations.boxes[:, 2:].prod(1) * area_factors[annotations.images])
 
 
