@@ -15,6 +15,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from fastheads.data import evaluation
 from fastheads.data.dataset import DetectionSet
+from fastheads.data.loading import Loader
 from fastheads.training import schedule
 from fastheads.training.inference import as_xywh
 
@@ -32,14 +33,14 @@ def main(train: DetectionSet, test: DetectionSet, epochs: int) -> None:
         backbone, classes, 240, 320, box_batch_size_per_image=128, rpn_post_nms_top_n_test=300
     )
     model.to(memory_format=torch.channels_last)  # its faster format on a CPU
-    optimizer = schedule.make_optimizer(model, "faster_rcnn", "adamw", fused=True)
+    optimizer = schedule.make_optimizer(model, "faster_rcnn", "adamw")
     batches = [
         b
         for epoch in range(epochs)
         for b in schedule.epoch_batches(train.annotations.sizes, BATCH, 0, epoch, True)
     ]
     start = time.monotonic()
-    for step, samples in enumerate(train.load(batches, workers=0)):
+    for step, samples in enumerate(Loader(train).read(batches)):
         optimizer.param_groups[0]["lr"] = schedule.ADAMW_RATE * schedule.rate_factor(
             step, len(batches)
         )
@@ -51,7 +52,7 @@ def main(train: DetectionSet, test: DetectionSet, epochs: int) -> None:
     seconds = time.monotonic() - start
 
     parts = []
-    for (sample,) in test.load([[(index, False)] for index in range(len(test))], workers=0):
+    for (sample,) in Loader(test).read([[(index, False)] for index in range(len(test))]):
         with torch.no_grad():
             (found,) = model.eval()([sample.pixels / 255])
         columns = found["labels"].numpy() - 1, as_xywh(found["boxes"]), found["scores"].numpy()

@@ -17,6 +17,7 @@ import torch
 
 from fastheads.data import evaluation
 from fastheads.data.dataset import DetectionSet
+from fastheads.data.loading import Loader
 from fastheads.models import create_model
 from fastheads.models.detectors import Detector
 from fastheads.training import schedule
@@ -27,7 +28,7 @@ DENSE = re.compile("conv|^(add)?mm$")
 
 
 def train_step(model: Detector, optimizer: torch.optim.Optimizer, data: DetectionSet) -> None:
-    (samples,) = data.load([[(0, False), (1, True)]], workers=0)
+    (samples,) = Loader(data).read([[(0, False), (1, True)]])
     targets = [{"boxes": sample.boxes, "labels": sample.labels} for sample in samples]
     losses = model.train()([sample.pixels / 255 for sample in samples], targets)
     torch.stack(list(losses.values())).sum().backward()
@@ -37,7 +38,9 @@ def train_step(model: Detector, optimizer: torch.optim.Optimizer, data: Detectio
 
 def score(model: Detector, data: DetectionSet) -> None:
     labels = np.arange(len(model.categories))
-    evaluation.score(data.annotations, detect_in(model.eval(), data, range(2), labels, 0, False))
+    evaluation.score(
+        data.annotations, detect_in(model.eval(), Loader(data), range(2), labels, False)
+    )
 
 
 def report(title: str, work: Callable[[], None]) -> None:
@@ -66,6 +69,6 @@ if __name__ == "__main__":
         model = create_model(
             name, classes, "resnet18", freeze_backbone=True, min_size=480, score_threshold=0
         )
-        optimizer = schedule.make_optimizer(model, name, "sgd", fused=True)
+        optimizer = schedule.make_optimizer(model, name, "sgd")
         report(f"{name}, training", functools.partial(train_step, model, optimizer, data))
         report(f"{name}, scoring", functools.partial(score, model, data))

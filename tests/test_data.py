@@ -12,6 +12,7 @@ from pycocotools.cocoeval import COCOeval
 from fastheads import cli
 from fastheads.data import evaluation, images, reading
 from fastheads.data.dataset import DetectionSet
+from fastheads.data.loading import Loader
 from fastheads.inputs.errors import InputError
 
 
@@ -206,7 +207,7 @@ def test_an_image_cut_short_is_named_from_a_worker(write, tmp_path):
     dataset = DetectionSet.read(write(document()), None)
     (tmp_path / "b.png").write_bytes((tmp_path / "b.png").read_bytes()[:200])
     with pytest.raises(InputError, match=r"^cannot read the image .*b\.png"):
-        list(dataset.load([[(0, False), (1, False)]], workers=1))
+        list(Loader(dataset, workers=1).read([[(0, False), (1, False)]]))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fastheads.cli.options import ANNOTATIONS, add_device, add_levels, device_of, positive_int
+from fastheads.cli.options import (
+    ANNOTATIONS,
+    add_compile,
+    add_device,
+    add_levels,
+    device_of,
+    positive_int,
+)
 from fastheads.inputs.errors import InputError
 
 
@@ -24,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_levels(parser)
     add_device(parser)
+    add_compile(parser)
     add("--json", action="store_true", help="print an object of fractions")
 
 
@@ -40,8 +48,9 @@ def run(options: argparse.Namespace) -> None:
         results = evaluation.read_results(options.detections, annotations)
     else:
         from fastheads.data.levels import stated_range
+        from fastheads.data.loading import Loader
         from fastheads.models import load
-        from fastheads.training.inference import detect_in
+        from fastheads.training.inference import GPU_WORKERS, compile_for, detect_in
 
         device = device_of(options.device)
         pixel_range = stated_range(options.black_level, options.white_level)
@@ -54,9 +63,12 @@ def run(options: argparse.Namespace) -> None:
         )
         annotations = dataset.annotations
         labels = evaluation.label_map(model.categories, annotations)
-        results = detect_in(
-            model, dataset, range(len(dataset)), labels, 4 * (device.type == "cuda"), True
+        if options.compile:
+            compile_for(model, device)
+        loader = (
+            Loader(dataset, GPU_WORKERS, pin=True) if device.type == "cuda" else Loader(dataset)
         )
+        results = detect_in(model, loader, range(len(dataset)), labels, progress=True)
     counts = annotations.objects_per_image()
     if counts.max() > limit:
         print(

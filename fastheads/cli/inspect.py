@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
     print(f"{'classes':<28}{len(per_class)}")
     for (id, name), count in zip(clean.categories, per_class, strict=True):
         print(f"  {f'{name} (id {id})':<25} {count:,}")
-    problems = [f"{count:,} {what}" for what, count in clean.problems.items()] + [refusal] * bool(
-        refusal
-    )
+    problems = [f"{count:,} {what}" for what, count in clean.problems.items()]
+    if refusal:
+        problems.append(refusal)
     print("problems", *(problems or ["none"]), sep="\n  ")

@@ -25,6 +25,12 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
 
 
+def add_compile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compile", action="store_true", help="run the model as one graph; compiling takes minutes"
+    )
+
+
 def add_levels(parser: argparse.ArgumentParser) -> None:
     for colour in ("black", "white"):
         parser.add_argument(

@@ -4,7 +4,14 @@ import argparse
 import sys
 from pathlib import Path
 
-from fastheads.cli.options import add_device, add_levels, device_of, fraction, positive_int
+from fastheads.cli.options import (
+    add_compile,
+    add_device,
+    add_levels,
+    device_of,
+    fraction,
+    positive_int,
+)
 from fastheads.inputs.errors import InputError
 from fastheads.inputs.files import new_folder
 
@@ -29,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-draw", action="store_true", help="write only detections.json")
     add_levels(parser)
     add_device(parser)
+    add_compile(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -39,11 +47,14 @@ def run(options: argparse.Namespace) -> None:
     from fastheads.data.progress import progress_bar
     from fastheads.data.reading import read_annotations
     from fastheads.models import load
-    from fastheads.training.inference import as_xywh, detect
+    from fastheads.training.inference import as_xywh, compile_for, detect
 
     annotations = read_annotations(options.annotations) if options.annotations else None
     image_ids = images_to_read(options.inputs, annotations)
-    model = load(options.checkpoint).to(device_of(options.device))
+    device = device_of(options.device)
+    model = load(options.checkpoint).to(device)
+    if options.compile:
+        compile_for(model, device)
     model.selection.max_detections = options.max_detections or model.selection.max_detections
     pixel_range = stated_range(options.black_level, options.white_level) or model.pixel_range
     predictions = Predictions(model.categories, annotations)

@@ -10,7 +10,7 @@ from fastheads.training.options import FIELDS, Options, parse_value, parse_yaml,
 # What may differ when a run is resumed: where its files and devices are, and how long it goes on.
 RESUMABLE = {
     *("train", "val", "images", "val_images", "epochs", "lr", "batch_size", "precision"),
-    *("accelerator", "devices", "nodes", "workers", "checkpoint_minutes"),
+    *("accelerator", "devices", "nodes", "workers", "checkpoint_minutes", "compile"),
 }
 
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, option in FIELDS.items():
         if name == "model_options":
             continue
-        flags = ["--" + name.replace("_", "-"), *["--annotations"] * (name == "train")]
+        flags = ["--" + name.replace("_", "-"), *(["--annotations"] if name == "train" else [])]
         default = "" if option.default is None else f"; default: {option.default}"
         action: Any = argparse.BooleanOptionalAction if option.metadata["kind"] is bool else "store"
         parser.add_argument(*flags, action=action, help=option.metadata["help"] + default)

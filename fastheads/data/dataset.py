@@ -2,19 +2,18 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from fastheads.data.annotations import Annotations
 from fastheads.data.finding import ImageFinder
 from fastheads.data.images import Survey, read_image, survey_all
-from fastheads.data.interruption import leave_signals_to_parent
 from fastheads.data.levels import DIM, FLAT, Levels, PixelRange
 from fastheads.data.reading import default_image_folder, read_annotations
 from fastheads.inputs.errors import InputError
@@ -72,9 +71,9 @@ class DetectionSet(Dataset[Any]):
         for levels, path in shown:
             levels.check(path, self.pixel_range, FLAT)
         for adjustable in (False,) if stated else (True, False):
-            if alike := [pair for pair in shown if pair[0].adjustable == adjustable]:
-                levels, path = max(alike, key=lambda pair: pair[0].high - pair[0].low)
-                levels.check(path, self.pixel_range, DIM)
+            if alike := {path: own for own, path in shown if own.adjustable == adjustable}:
+                path = max(alike, key=lambda path: alike[path].high - alike[path].low)
+                alike[path].check(path, self.pixel_range, DIM)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -97,30 +96,14 @@ class DetectionSet(Dataset[Any]):
             index, pixels, boxes[kept], torch.from_numpy(self.annotations.labels[rows])[kept]
         )
 
-    def load(
-        self, batches: Sequence[list[Request]], workers: int, pin: bool = False
-    ) -> Iterator[list[Sample]]:
-        loader = DataLoader(
-            self,
-            batch_sampler=batches,
-            num_workers=workers,
-            collate_fn=list,
-            pin_memory=pin,
-            worker_init_fn=leave_signals_to_parent,
-        )
-        for samples in loader:
-            for sample in samples:
-                if isinstance(sample, InputError):
-                    raise sample
-            yield samples
-
 
 def _with_true_sizes(
     annotations: Annotations, paths: Sequence[Path], upright_sizes: Sequence[tuple[int, int]]
 ) -> Annotations:
     sizes = np.array(upright_sizes, float).reshape(-1, 2)
     differs = (np.abs(sizes - annotations.sizes) > 0.5).any(1) & (not annotations.sizes_are_assumed)
-    for index in differs.nonzero()[0]:
+    if differs.any():
+        index = differs.argmax()
         (width, height), (stated_width, stated_height) = sizes[index], annotations.sizes[index]
         raise InputError(
             f"{paths[index]} is {width:.0f}x{height:.0f} when upright, but {annotations.path} says "

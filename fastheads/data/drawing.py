@@ -31,7 +31,9 @@ def draw(
     pen, size = ImageDraw.Draw(image), max(10, min(max(image.size) // 50, min(image.size) // 8))
     font = ImageFont.load_default(size)
     rows = zip(*(detections[key].tolist() for key in ("scores", "labels", "boxes")), strict=True)
-    for score, label, box in sorted(row for row in rows if row[0] >= threshold):
+    for score, label, box in sorted(rows):
+        if score < threshold:
+            continue
         caption = f"{' '.join(categories[label].name.split())[:40]} {score:.2f}"
         length = pen.textlength(caption, font) + 4
         x, y = max(0, min(box[0], image.width - length)), max(0, box[1] - size - 2)

@@ -79,12 +79,13 @@ def read_results(path: Path, annotations: Annotations) -> Results:
         [record.get("score") for record in records], None, "the score of detection {}", path
     )
     for key, found in (("image_id", images), ("category_id", labels)):
-        for row in np.flatnonzero(found < 0):
+        if (unknown := found < 0).any():
+            row = unknown.argmax()
             raise InputError(
                 f"{path}: detection {row} has the {key} {records[row].get(key)!r}, which {annotations.path} lacks. {OWN_IDS}"
             )
-    for row in np.flatnonzero(~np.isfinite(np.column_stack([boxes, scores])).all(1)):
-        raise InputError(f"{path}: detection {row} needs a finite bbox and score")
+    if not (finite := np.isfinite(np.column_stack([boxes, scores])).all(1)).all():
+        raise InputError(f"{path}: detection {finite.argmin()} needs a finite bbox and score")
     if len(boxes) and within_one_pixel(boxes).all():
         raise InputError(f"{path}: the boxes look like fractions, but must be in pixels")
     names = [_plain(category.name) for category in annotations.categories]

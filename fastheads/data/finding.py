@@ -81,10 +81,11 @@ class ImageFinder:
                 claims[path].append((fit, name))
         outcomes = {name: outcome for name, (outcome, _) in found.items()}
         for path, rivals in claims.items():
-            rivals.sort(reverse=True)
-            tied = len(rivals) > 1 and rivals[0][0] == rivals[1][0]
-            for _, name in rivals[0 if tied else 1 :]:
-                other = spelling[rivals[name == rivals[0][1]][1]]
+            fits, ranked = zip(*sorted(rivals, reverse=True), strict=True)
+            best, *others = ranked
+            tied = bool(others) and fits[0] == fits[1]
+            for name in ranked if tied else others:
+                other = spelling[others[0] if name == best else best]
                 why = f"{path} {'could as well be' if tied else 'is'} {other!r}"
                 outcomes[name] = Missing(f"{self._absent(spelling[name])} ({why})", True)
         return [outcomes[name] for name in names]

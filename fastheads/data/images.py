@@ -56,7 +56,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 def _decode(image: Image.Image) -> tuple[int, bool]:
     """Loads the pixels. Gives the orientation still to apply, and whether bits were dropped."""
-    stored_as = str([tile[3] for tile in getattr(image, "tile", ())][:1])
+    # A tile ends with its decoder's arguments, which name the file's own mode.
+    stored_as = str([arguments for *_, arguments in getattr(image, "tile", ())[:1]])
     narrowed = len(image.getbands()) > 1 and bool(re.search(";16[BLN]", stored_as))
     image.load()  # a PNG's EXIF data may follow its pixels
     if image.format == "TIFF":  # Pillow has turned it

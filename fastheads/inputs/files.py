@@ -47,7 +47,7 @@ def new_folder(chosen: Path | None, default: Path, hint: str = "") -> Path:
             )
         return chosen
     for number in itertools.count(1):
-        folder = default.with_name(default.name + f"-{number}" * (number > 1))
+        folder = default.with_name(f"{default.name}-{number}") if number > 1 else default
         with suppress(FileExistsError):
             folder.mkdir(parents=True)
             break

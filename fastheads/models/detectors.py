@@ -62,11 +62,17 @@ class Detector(nn.Module):
                 "other. Use torch.export, or fastheads.onnx.export without dynamo=False"
             )
         compiled = None if torch.compiler.is_compiling() else self._compiled
-        limits, levels = (self.min_size, self.max_size), (self.backbone.mean, self.backbone.std)
-        batch = Batch.of(images, *limits, *levels, self.training and compiled is not None)
+        batch = Batch.of(
+            images,
+            self.min_size,
+            self.max_size,
+            self.backbone.mean,
+            self.backbone.std,
+            shared_canvas=self.training and compiled is not None,
+        )
         truth = Truth.of(targets, batch, len(self.categories)) if self.training else None
         if compiled is None:
-            results = self.core(batch.pixels, batch.sizes, *truth or ())
+            results = self.core(batch.pixels, batch.sizes, *(truth or ()))
         else:
             results = compiled(self, batch, truth)
         return results.as_list(batch.scales) if isinstance(results, PaddedDetections) else results
@@ -96,7 +102,7 @@ class Detector(nn.Module):
             truth = Truth(truth_boxes, truth_labels)
         return self._run_heads(self.neck(self.backbone(pixels)), sizes, truth)
 
-    def compile(self, **options: Any) -> None:  # type: ignore[override]
+    def compile(self, **options: Any) -> None:
         """Makes later calls run `core` as one graph. `options` are those of `torch.compile`.
 
         `mode="reduce-overhead"` adds CUDA graphs. Neither the number of boxes nor the sizes of the

@@ -249,4 +249,6 @@ def _nearest_anchors(
     return torch.cat(indices, 2), torch.cat(is_real, 2)
 
 
-_max_iou_op, _fcos_op, _atss_op = map(_rule_as_op, (max_iou_rule, fcos_rule, atss_rule))
+_max_iou_op = _rule_as_op(max_iou_rule)
+_fcos_op = _rule_as_op(fcos_rule)
+_atss_op = _rule_as_op(atss_rule)

@@ -158,8 +158,8 @@ def _take_options(settings: Settings, name: str) -> Settings:
         "nms_threshold": [f"{final}.nms.iou_threshold", f"{final}.nms.iou_thr"],
         "max_detections": [f"{final}.max_per_img"],
         "test_candidates": ["test_cfg.rpn.nms_pre" if two_stage else "test_cfg.nms_pre"],
-        "test_proposals": ["test_cfg.rpn.max_per_img", "test_cfg.rpn.max_num"] * two_stage,
-        "centre_sampling": ["bbox_head.center_sampling"] * (name == "fcos"),
+        "test_proposals": ["test_cfg.rpn.max_per_img", "test_cfg.rpn.max_num"] if two_stage else [],
+        "centre_sampling": ["bbox_head.center_sampling"] if name == "fcos" else [],
         "anchor_scale": ["bbox_head.anchor_generator.octave_base_scale"],
         "channels": ["neck.out_channels", "neck.0.out_channels"],
     }
@@ -182,7 +182,11 @@ def _take_options(settings: Settings, name: str) -> Settings:
 
 
 def _are_numbers(value: Any, count: int) -> bool:
-    return isinstance(value, list) and [type(v) in (int, float) for v in value] == [True] * count
+    return (
+        isinstance(value, list)
+        and len(value) == count
+        and all(type(v) in (int, float) for v in value)
+    )
 
 
 def _is_harmless(path: str) -> bool:

@@ -6,11 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastheads.data.dataset import DetectionSet
 from fastheads.data.evaluation import Results
+from fastheads.data.loading import Loader
 from fastheads.data.progress import progress_bar
 from fastheads.models.boxes import Detections
 from fastheads.models.detectors import Detector
+
+GPU_WORKERS = 4  # image readers. On a CPU they would only take cores from the model
+
+
+def compile_for(model: Detector, device: torch.device) -> None:
+    """What `--compile` does."""
+    model.compile(mode="reduce-overhead" if device.type == "cuda" else None)
 
 
 @torch.no_grad()
@@ -27,10 +34,9 @@ def as_xywh(boxes: Tensor) -> np.ndarray:
 
 def detect_in(
     model: Detector,
-    dataset: DetectionSet,
+    loader: Loader,
     indices: Iterable[int],
     labels: np.ndarray,
-    workers: int,
     progress: bool,
     give_up: Callable[[], object] = lambda: False,
 ) -> Results:
@@ -39,8 +45,8 @@ def detect_in(
     The results are cut short once `give_up` is true.
     """
     batches, parts = [[(index, False)] for index in indices], []
-    loader = dataset.load(batches, workers)
-    for (sample,) in progress_bar(loader, "evaluating", total=len(batches), disable=not progress):
+    images = loader.read(batches)
+    for (sample,) in progress_bar(images, "evaluating", total=len(batches), disable=not progress):
         if give_up():
             break
         found = detect(model, sample.pixels)

@@ -6,7 +6,6 @@ resumed run does exactly what an uninterrupted one would.
 
 import contextlib
 import functools
-import math
 import shlex
 import sys
 import time
@@ -20,17 +19,21 @@ from lightning.fabric import Fabric
 from torch import Tensor, nn
 
 from fastheads.data import evaluation
-from fastheads.data.dataset import DetectionSet, Request, Sample
+from fastheads.data.dataset import Request, Sample
 from fastheads.data.interruption import Interruption, exit_status
+from fastheads.data.loading import Loader
 from fastheads.data.progress import progress_bar
 from fastheads.inputs.errors import InputError
 from fastheads.models import checkpoint
-from fastheads.models.batch import on_device
 from fastheads.models.detectors import Detector
 from fastheads.models.zoo import base_of
 from fastheads.training import cluster, record, resuming, schedule, setup
-from fastheads.training.inference import detect_in
+from fastheads.training.inference import GPU_WORKERS, compile_for, detect_in
 from fastheads.training.options import Options
+from fastheads.training.tally import Step, Tally
+
+# How many steps' losses are read at a time. Only a GPU has a queue of work that a read would empty.
+STEPS_PER_READ = {"cuda": 16, "cpu": 1}
 
 
 def train(options: Options, resume: bool) -> None:
@@ -67,7 +70,7 @@ def train(options: Options, resume: bool) -> None:
             run.restore(saved)
         cluster.on_rank_zero(fabric, lambda: record.write_options(run.folder, options))
         if leader:
-            since = f", from step {run.step}" * resume
+            since = f", from step {run.step}" if resume else ""
             print(
                 f"Training {options.model} on {len(splits.train)} images, into {run.folder}{since}",
                 flush=True,
@@ -103,7 +106,10 @@ class Run:
     ) -> None:
         self.fabric, self.options, self.model, self.splits = fabric, options, model, splits
         self.leader, self.on_gpu = fabric.is_global_zero, fabric.device.type == "cuda"
-        self.workers = 4 * self.on_gpu if options.workers is None else options.workers
+        usual_workers = GPU_WORKERS if self.on_gpu else 0
+        workers = usual_workers if options.workers is None else options.workers
+        self.loader = Loader(splits.train, workers, self.on_gpu)
+        self.val_loader = None if splits.val is None else Loader(splits.val, workers, self.on_gpu)
         self.total_batch = options.batch_size * fabric.world_size
         self.epoch_steps = -(-len(splits.train) // self.total_batch)
         self.rate = (
@@ -111,9 +117,10 @@ class Run:
             if options.lr is None
             else options.lr
         )
-        # On a GPU, Fabric could not clip the scaled float16 gradients of a fused optimizer.
+        if options.compile:
+            compile_for(model, fabric.device)
         optimizer = schedule.make_optimizer(
-            model, options.model, options.optimizer, not self.on_gpu
+            model.to(fabric.device), options.model, options.optimizer
         )
         self.losses, self.optimizer = fabric.setup(_Losses(model), optimizer)
         if splits.val is not None:
@@ -123,6 +130,7 @@ class Run:
         self.step, self.saved_at = 0, time.monotonic()
         self.history: record.History = []
         self.sums: dict[str, float] = {}  # over this epoch's steps so far, until it is scored
+        self.tally, self.tallied_at = Tally(), time.monotonic()
         self.identity = resuming.identity(splits, self.total_batch)
         self.interruption = Interruption()
 
@@ -130,12 +138,13 @@ class Run:
         state = saved["training"]
         resuming.check_unchanged(state, self.identity, self.epoch_steps, self.folder)
         self.step, self.history, self.sums = state["step"], state["history"], state["sums"]
-        self.optimizer.load_state_dict(state["optimizer"])
+        schedule.restore_optimizer(self.optimizer, state["optimizer"])
         if state["precision"]:
             self.fabric.strategy.precision.load_state_dict(state["precision"])
 
     def finish(self) -> None:
-        with self.interruption:
+        # Autograd's own thread for a GPU would double the host's time in the backward pass.
+        with self.interruption, torch.autograd.set_multithreading_enabled(False):
             if self.sums and self.step % self.epoch_steps == 0:  # it stopped while scoring
                 self._end_epoch()
             while self.step < self.options.epochs * self.epoch_steps:
@@ -164,55 +173,82 @@ class Run:
         with progress_bar(
             None, title, total=self.epoch_steps, initial=done, disable=not self.leader
         ) as bar:
-            began = time.monotonic()
+            self.tallied_at = time.monotonic()
             for samples in self._load(own):
-                values, signal, due = self._train_step(samples)
-                values["seconds"], began = time.monotonic() - began, time.monotonic()
-                self.sums = {name: self.sums.get(name, 0) + value for name, value in values.items()}
-                bar.set_postfix(loss=f"{values['loss']:.3f}", refresh=False)
+                self._train_step(samples)
                 bar.update()
-                if signal or (due and self.step % self.epoch_steps):  # an epoch's end saves anyway
+                if not self._is_time_to_read():
+                    continue
+                steps = self._read_tally()
+                if failed := next((step for step in steps if not step.is_finite), None):
+                    self._stop(failed)
+                latest = steps[-1]
+                bar.set_postfix(loss=f"{sum(latest.losses.values()):.3f}", refresh=False)
+                # An epoch's end saves anyway.
+                if latest.is_signalled or (
+                    latest.is_checkpoint_due and self.step % self.epoch_steps
+                ):
                     self._save()
-                if signal:
+                if latest.is_signalled:
                     bar.close()
-                    self._leave(signal)
+                    self._leave(self._agreed_signal())
 
     def _load(self, batches: list[list[Request]]) -> Iterator[list[Sample]]:
         try:
-            yield from self.splits.train.load(batches, self.workers, self.on_gpu)
+            yield from self.loader.read(batches)
         except InputError as error:  # a file has changed since it was checked
-            if self.leader and self.step:
+            if self.leader and self.step and all(step.is_finite for step in self._read_tally()):
                 self._write_last()
             raise InputError(f"{error}. {self._how_to_resume()}") from error
 
-    def _train_step(self, samples: list[Sample]) -> tuple[dict[str, float], int, bool]:
-        """The losses, the signal that any rank has had, and whether a checkpoint is due on any."""
+    def _train_step(self, samples: list[Sample]) -> None:
+        """Only queues work for the device."""
         fabric = self.fabric
-        torch.manual_seed(hash((self.options.seed, self.step, fabric.global_rank)) % 2**32)
+        seed = hash((self.options.seed, self.step, fabric.global_rank)) % 2**32
+        torch.default_generator.manual_seed(
+            seed
+        )  # torch.manual_seed is slow: it seeds every device
+        if self.on_gpu:
+            torch.cuda.manual_seed(seed)
         factor = schedule.rate_factor(self.step, self.options.epochs * self.epoch_steps)
         for group in self.optimizer.param_groups:
             group["lr"] = self.rate * factor * group["share"]
         losses = self.losses(_Batch(samples))
-        parts = torch.stack(list(losses.values()))
-        fabric.backward(parts.sum())
-        # The flags travel with the losses, so that agreeing on them costs no further wait.
-        due = time.monotonic() - self.saved_at >= 60 * self.options.checkpoint_minutes
-        flags = on_device([self.interruption.signal, due], parts)
-        reduced: Any = fabric.all_reduce(torch.cat([parts.detach(), flags]))
-        *means, any_signal, any_due = reduced.tolist()
-        values = dict(zip(losses, means, strict=True))
-        if not all(map(math.isfinite, values.values())):
-            self._stop(samples if not parts.isfinite().all() else [], "the loss is not finite")
+        fabric.backward(torch.stack(list(losses.values())).sum())
         if base_of(self.options.model) == "fcos":
-            limit = schedule.FCOS_GRADIENT_NORM
-            fabric.clip_gradients(
-                self.losses, self.optimizer, max_norm=limit, error_if_nonfinite=False
-            )
+            self._clip_gradients(schedule.FCOS_GRADIENT_NORM)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.step += 1
-        signal = self._agreed_signal() if any_signal else 0
-        return {"loss": sum(values.values()), **values}, signal, any_due > 0
+        is_due = time.monotonic() - self.saved_at >= 60 * self.options.checkpoint_minutes
+        images = [sample.index for sample in samples]
+        self.tally.add(self.step, images, losses, self.interruption.signal, is_due)
+
+    def _clip_gradients(self, norm: float) -> None:
+        """Fabric refuses to, for the scaled float16 gradients of a fused optimizer."""
+        if scaler := getattr(self.fabric.strategy.precision, "scaler", None):
+            scaler.unscale_(self.optimizer.optimizer)
+        trained = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        nn.utils.clip_grad_norm_(trained, norm)
+
+    def _is_time_to_read(self) -> bool:
+        """The same on all ranks. So only a rank that is alone can act on a signal at once."""
+        return (
+            len(self.tally) >= STEPS_PER_READ[self.fabric.device.type]
+            or self.step % self.epoch_steps == 0
+            or (self.fabric.world_size == 1 and self.interruption.signal > 0)
+        )
+
+    def _read_tally(self) -> list[Step]:
+        """Adds the unread steps to the epoch's sums. Nothing is saved while there are any."""
+        steps, now = self.tally.read(), time.monotonic()
+        for step in steps:
+            for name, value in {"loss": sum(step.losses.values()), **step.losses}.items():
+                self.sums[name] = self.sums.get(name, 0) + value
+        if steps:
+            self.sums["seconds"] = self.sums.get("seconds", 0) + now - self.tallied_at
+        self.tallied_at = now
+        return steps
 
     def _agreed_signal(self) -> int:
         return max(cluster.gather(self.fabric, self.interruption.signal))
@@ -235,18 +271,20 @@ class Run:
         )
         return f"{kept}. A lower --lr may help"
 
-    def _stop(self, samples: Sequence[Sample], why: str) -> None:
-        ranks = cluster.gather(
-            self.fabric, [str(self.splits.train.paths[sample.index]) for sample in samples]
+    def _stop(self, step: Step) -> NoReturn:
+        own = [] if step.is_finite_here else [self.splits.train.paths[i] for i in step.images]
+        images = ", ".join(
+            str(path) for paths in cluster.gather(self.fabric, own) for path in paths
         )
-        images = ", ".join(name for names in ranks for name in names)
-        raise InputError(f"{why} at step {self.step + 1}, on {images}. {self._after_divergence()}")
+        raise InputError(
+            f"the loss is not finite at step {step.number}, on {images}. {self._after_divergence()}"
+        )
 
     def _end_epoch(self) -> None:
         scores = {}
-        if self.splits.val is not None:
+        if self.val_loader is not None:
             self._save()  # scoring can fail, be interrupted, or run out of memory
-            scores = self._validate(self.splits.val)
+            scores = self._validate(self.val_loader)
         seconds = self.sums.pop("seconds")
         row = {"epoch": self.step // self.epoch_steps, "seconds": seconds}
         row |= {name: total / self.epoch_steps for name, total in self.sums.items()} | scores
@@ -264,13 +302,14 @@ class Run:
             flush=True,
         )
 
-    def _validate(self, dataset: DetectionSet) -> dict[str, Any]:
-        fabric = self.fabric
-        for buffer in self.model.buffers() if fabric.world_size > 1 else ():
-            torch.distributed.broadcast(buffer, 0)  # live batch norms differ by the last step
+    def _validate(self, loader: Loader) -> dict[str, Any]:
+        fabric, dataset = self.fabric, loader.dataset
+        if fabric.world_size > 1:
+            for buffer in self.model.buffers():
+                torch.distributed.broadcast(buffer, 0)  # live batch norms differ by the last step
         own = range(fabric.global_rank, len(dataset), fabric.world_size)
         detect = functools.partial(
-            detect_in, self.model.eval(), dataset, own, self.val_labels, self.workers, self.leader
+            detect_in, self.model.eval(), loader, own, self.val_labels, self.leader
         )
         try:
             with fabric.autocast():

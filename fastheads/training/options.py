@@ -62,6 +62,7 @@ class Options:
     precision: str = _option(
         "auto", str, "auto is mixed on a GPU", choices=("auto", "32", "16-mixed", "bf16-mixed")
     )
+    compile: bool = _option(False, bool, "run the model as one graph; compiling takes minutes")
     accelerator: str = _option("auto", str, "where to train", choices=("auto", "cpu", "cuda"))
     devices: int | None = _option(
         None, int, "processes on each node; default: all GPUs, or torchrun's or srun's", 1
@@ -185,8 +186,8 @@ def read_file(source: str | Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InputError(f"{path} must map option names to values")
     values = {str(key).lower().replace("-", "_"): value for key, value in document.items()}
-    for name in values.keys() - FIELDS.keys():
+    if unknown := values.keys() - FIELDS.keys():
         raise InputError(
-            f"{path} has the unknown option {name!r}; the options are {', '.join(FIELDS)}"
+            f"{path} has the unknown option {min(unknown)!r}; the options are {', '.join(FIELDS)}"
         )
     return {name: parse_value(name, value) for name, value in values.items()}

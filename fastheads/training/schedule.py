@@ -1,6 +1,7 @@
 """The optimiser, its rate at each step, and the order of the images."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,10 +29,11 @@ def rate_factor(step: int, total_steps: int) -> float:
     return rising * 0.1 ** sum(step >= round(share * total_steps) for share in DROPS)
 
 
-def make_optimizer(
-    model: nn.Module, model_name: str, kind: str, fused: bool
-) -> torch.optim.Optimizer:
-    """Each group's `share` multiplies the rate. FCOS doubles it for biases, and does not decay them."""
+def make_optimizer(model: nn.Module, model_name: str, kind: str) -> torch.optim.Optimizer:
+    """Each group's `share` multiplies the rate. FCOS doubles it for biases, and does not decay them.
+
+    The model must be on its device.
+    """
     special: Iterable[nn.Module] = model.modules() if base_of(model_name) == "fcos" else ()
     norms = (nn.GroupNorm, nn.BatchNorm2d, nn.LayerNorm)
     biases = {getattr(module, "bias", None) for module in special if not isinstance(module, norms)}
@@ -42,8 +44,19 @@ def make_optimizer(
     ]
     groups = [group for group in groups if group["params"]]
     if kind == "adamw":
-        return torch.optim.AdamW(groups, lr=0, fused=fused or None)
-    return torch.optim.SGD(groups, lr=0, momentum=0.9, fused=fused or None)
+        return torch.optim.AdamW(groups, lr=0, fused=True)
+    optimizer = torch.optim.SGD(groups, lr=0, momentum=0.9, fused=True)
+    # Fused SGD would leave these uninitialised if a float16 overflow skipped its first step.
+    for parameter in trained:
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """It stays fused whatever the saved one was, and keeps any state that the saved one lacks."""
+    groups = [group | {"fused": True} for group in saved["param_groups"]]
+    state = optimizer.state_dict()["state"] | saved["state"]
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
 
 
 def epoch_batches(

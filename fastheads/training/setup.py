@@ -152,8 +152,8 @@ def make_model(options: Options, splits: Splits, report: bool) -> tuple[Detector
     model.categories, model.pixel_range = categories, pixel_range
     if start:
         _load_what_fits(model, start["state_dict"], options)
-    for note in notes if report else ():
-        print(note)
+    if report and notes:
+        print("\n".join(notes))
     return model, options
 
 
