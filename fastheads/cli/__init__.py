@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fastheads.cli import bench, evaluate, info, inspect, predict, train
+from fastheads.cli import bench, evaluate, export, info, inspect, predict, train
 from fastheads.inputs.errors import InputError
 
 COMMANDS = {
@@ -14,6 +14,7 @@ COMMANDS = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "export": export,
 }
 
 
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except ModuleNotFoundError as error:
-        extra = "bench" if options.command == "bench" else "train"
+        extra = {"bench": "bench", "export": "models,onnx"}.get(options.command, "train")
         sys.exit(
             f"fastheads {options.command} needs {error.name}: install fastheads with its [{extra}] extra"
         )
