@@ -193,7 +193,7 @@ def paper_workloads(settings: Settings, source: Features) -> Iterator[Workload]:
     codh = models.create_model("faster_rcnn_codh", freeze_backbone=True, **sizes).to(
         settings.device
     )
-    stock = _stock_faster_rcnn(scene, settings)
+    stock = stock_detector("fasterrcnn_resnet50_fpn", scene, settings)
     layouts = {
         key: module_runner(copy.deepcopy(stock).to(memory_format=layout), scene.run, settings)
         for key, layout in LAYOUTS.items()
@@ -215,23 +215,25 @@ def _spread_offsets(module: nn.Module) -> None:
             nn.init.normal_(parameter, std=2)
 
 
-def _stock_faster_rcnn(scene: Scene, settings: Settings) -> Any:
-    detector = torchvision.models.detection.fasterrcnn_resnet50_fpn(
-        weights=None, weights_backbone=None, min_size=scene.size[0], max_size=scene.size[1]
+def stock_detector(name: str, scene: Scene, settings: Settings, classes: int | None = None) -> Any:
+    """One of torchvision's on ResNet-50, with random weights."""
+    detector = getattr(torchvision.models.detection, name)(
+        weights_backbone=None, num_classes=classes, min_size=scene.size[0], max_size=scene.size[1]
     )
     # As it is with pretrained weights: frozen norms, and nothing trained before the second stage.
-    detector.backbone = torchvision.models.detection.backbone_utils.resnet_fpn_backbone(
-        backbone_name="resnet50", weights=None
-    )
-    for name, buffer in detector.backbone.named_buffers():
-        if name.endswith("bn3.weight"):
+    stages = [int(layer.removeprefix("layer")) for layer in detector.backbone.body.return_layers]
+    detector.backbone.body = torchvision.models.detection.backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnet50", weights=None, returned_layers=stages
+    ).body
+    for key, buffer in detector.backbone.named_buffers():
+        if key.endswith("bn3.weight"):
             buffer.fill_(0.2)  # or untrained residual blocks would blow the features up
     return detector.to(settings.device)
 
 
 def drop_in_workloads(settings: Settings, source: Features) -> Iterator[Workload]:
     scene = Scene(settings)
-    stock = _stock_faster_rcnn(scene, settings)
+    stock = stock_detector("fasterrcnn_resnet50_fpn", scene, settings)
     fused = fastheads.accelerate(copy.deepcopy(stock))
     with torch.no_grad():
         maps = stock.backbone(
