@@ -141,6 +141,11 @@ def test_other_settings_are_refused_by_name(load, old, new, named):
         load(CONFIG.replace(old, new))
 
 
+def test_the_copy_of_test_cfg_that_building_leaves_in_a_head_is_passed_over(load):
+    model = load(CONFIG.replace("roi_head=dict(", "roi_head=dict(test_cfg=dict(score_thr=0.9),"))
+    assert model.selection.score_threshold == 0.2
+
+
 def test_a_setting_can_be_ignored_by_name(load):
     model = load(CONFIG.replace("type='nms'", "type='soft_nms'"), ignore=["test_cfg.rcnn.nms.type"])
     assert model.selection.nms_threshold == 0.4

@@ -24,6 +24,8 @@ HARMLESS = {
     *("num_classes", "depth", "groups", "base_width", "stacked_convs", "num_convs", "num_fcs"),
     *("reg_class_agnostic", "roi_feat_size", "conv_bias", "split_thr"),
 }
+# Building a detector copies its `test_cfg` over these, so a stored config may repeat it there.
+OVERWRITTEN = ("bbox_head.test_cfg", "roi_head.test_cfg", "rpn_head.test_cfg")
 # What mmdetection assumes for a setting that a config leaves out, where a baseline may differ.
 IMPLIED: dict[str, Settings] = {
     "FPN": {"start_level": 0, "add_extra_convs": False, "relu_before_extra_convs": False},
@@ -59,7 +61,7 @@ def read_config(text: str, name: str, ignore: Collection[str]) -> Config:
     settings = {
         path: value
         for path, value in [*_flatten(document.get("model", {}), ""), *_pipeline(document)]
-        if not any(f"{path}.".startswith(f"{prefix}.") for prefix in ignore)
+        if not any(f"{path}.".startswith(f"{prefix}.") for prefix in (*ignore, *OVERWRITTEN))
     }
     options = _take_options(settings, name)
     shared = dict(_flatten(document.get("img_norm_cfg"), ""))
