@@ -47,3 +47,16 @@ def training_results(model, images, targets):
     sum(losses.values()).backward()
     gradients = {key: p.grad for key, p in model.named_parameters() if p.requires_grad}
     return losses, gradients, dict(model.named_buffers())
+
+
+def assert_same_detections(actual, expected):
+    """To 1e-4, of a score and of the image's size. Detections of nearly equal score may swap places."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert len(ours["boxes"]) == len(theirs["boxes"]) > 10
+        rows = [
+            torch.cat([d["boxes"] / 256, d["scores"][:, None], d["labels"][:, None]], 1).double()
+            for d in (ours, theirs)
+        ]
+        distances = torch.cdist(*rows, p=torch.inf)
+        nearest = torch.cat([distances.amin(0), distances.amin(1)])
+        assert nearest.max() < 1e-4, nearest.sort().values[-10:]

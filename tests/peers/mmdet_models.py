@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import mmdet
+import numpy as np
 import torch
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmengine import Config, init_default_scope
 from mmengine.structures import InstanceData
+from tiny_detectors import assert_same_detections as assert_same_detections
 
 CONFIGS = {
     "faster_rcnn": "faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py",
@@ -28,6 +30,8 @@ def config(name):
     init_default_scope("mmdet")
     loaded = Config.fromfile(Path(mmdet.__file__).parent / ".mim/configs" / CONFIGS[name])
     loaded.model.backbone.init_cfg = None
+    if name == "libra_rcnn":  # what its sampler sets for itself during its first call
+        loaded.model.train_cfg.rcnn.sampler.neg_sampler.floor_thr = 0
     return loaded
 
 
@@ -93,14 +97,8 @@ def run(model, images, targets, mode):
     ]
 
 
-def assert_same_detections(actual, expected):
-    """To 1e-4, of a score and of the image's size. Detections of nearly equal score may swap places."""
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert len(ours["boxes"]) == len(theirs["boxes"]) > 10
-        rows = [
-            torch.cat([d["boxes"] / 256, d["scores"][:, None], d["labels"][:, None]], 1)
-            for d in (ours, theirs)
-        ]
-        distances = torch.cdist(*rows, p=torch.inf)
-        nearest = torch.cat([distances.amin(0), distances.amin(1)])
-        assert nearest.max() < 1e-4, nearest.sort().values[-10:]
+def take_the_first(self, gallery, count):
+    """In place of a sampler's `random_choice`."""
+    if torch.is_tensor(gallery):
+        return gallery.sort().values[:count]
+    return np.sort(np.asarray(gallery))[:count]

@@ -1,43 +1,29 @@
 """Each baseline, with the weights of mmdetection's, gives its detections and losses."""
 
 import mmdet_models
-import numpy as np
 import pytest
 import torch
 from mmdet.models.task_modules.samplers import RandomSampler
 from mmdet_models import assert_same_detections, run
 from mmengine import ConfigDict, MessageHub
 from mmengine.runner import save_checkpoint
+from seeded_baselines import BASELINES, never_resize
+from tiny_detectors import sample_the_first
 
 from fastheads import models
-from fastheads.models import batch, sampling
-
-
-def take_the_first(self, gallery, count):
-    if torch.is_tensor(gallery):
-        return gallery.sort().values[:count]
-    return np.sort(np.asarray(gallery))[:count]
 
 
 @pytest.fixture(autouse=True)
 def alike(monkeypatch):
     """Both sides sample the lowest indices, and neither resizes."""
-    monkeypatch.setattr(RandomSampler, "random_choice", take_the_first)
-    monkeypatch.setattr(
-        sampling,
-        "random_keys",
-        lambda like: (torch.arange(like.shape[1]) / like.shape[1]).expand(like.shape),
-    )
-    monkeypatch.setattr(batch, "resized_size", lambda size, *limits: size)
+    monkeypatch.setattr(RandomSampler, "random_choice", mmdet_models.take_the_first)
+    sample_the_first(monkeypatch)
+    never_resize(monkeypatch)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in models.list_models() if not name.endswith(("codh", "ffad"))]
-)
+@pytest.mark.parametrize("name", BASELINES)
 def test_the_same_detections_and_losses(name, tmp_path):
     config = mmdet_models.config(name)
-    if name == "libra_rcnn":  # what its sampler sets for itself during its first call
-        config.model.train_cfg.rcnn.sampler.neg_sampler.floor_thr = 0
     theirs = mmdet_models.build(config)
     hub = MessageHub.get_instance(name)
     hub.update_scalar("train/loss", 1.0)
