@@ -6,7 +6,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from tiny_detectors import tiny_detector
+from tiny_detectors import assert_same_detections, tiny_detector
 from tiny_runs import command
 
 import fastheads
@@ -27,10 +27,9 @@ def run(path, *inputs):
 def assert_detects_alike(model, detect, sizes):
     for size in sizes:
         image = torch.rand(3, *size)
+        found = dict(zip(("boxes", "labels", "scores"), detect(image), strict=True))
         with torch.no_grad():
-            expected = list(model([image])[0].values())
-        assert len(expected[0]) > 0
-        torch.testing.assert_close(detect(image), expected, rtol=1e-4, atol=2e-3)
+            assert_same_detections([found], model([image]))
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +103,7 @@ def test_it_overwrites_nothing_but_an_export(exported):
 
 
 def test_a_dense_detector_exports_from_python(tmp_path):
-    model, path = tiny_detector("fcos", max_detections=20).eval(), tmp_path / "model.onnx"
+    model, path = tiny_detector("fcos", min_size=160, max_size=400).eval(), tmp_path / "model.onnx"
     shapes = ([{1: DYNAMIC, 2: DYNAMIC}],)
     program = torch.export.export(model, ([torch.rand(3, 50, 70)],), dynamic_shapes=shapes)
     fastheads.onnx.export(program, (), path, verbose=False)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastheads.models.batch import on_device, padded
+from fastheads.models.symbolic import refuse_single_cells
 
 
 @dataclass
@@ -53,6 +54,7 @@ class AnchorGrid:
         return len(self.scales) * len(self.ratios)
 
     def __call__(self, features: Sequence[Tensor]) -> Anchors:
+        refuse_single_cells(features[-1], self.strides[-1])
         ratio, scale = on_device(list(itertools.product(self.ratios, self.scales)), features[0]).T
         sides = on_device([-0.5, 0.5], features[0])
         levels, boxes, first = [], [], 0

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastheads.core.precision import compute_dtype
+from fastheads.models import symbolic
 
 PAD_MULTIPLE = 32
 CANVAS_STEP = 4 / 3  # of the sides of shared canvases. Photographs of 4:3 and 16:9 fit exactly
-LONGEST_SIDE = 1 << 20  # of a resized image in an exported model
 Size = tuple[int, int]
 Side = TypeVar("Side", int, Tensor)
 
@@ -70,18 +70,22 @@ class Batch(NamedTuple):
     ) -> "Batch":
         """With `shared_canvas`, it is padded to one of a few sizes rather than to the least."""
         _check_images(images)
-        originals = torch.stack([_size_of(image) for image in images])
+        originals = torch.stack([symbolic.size_of(image) for image in images])
         sizes = resized_size(originals, min_size, max_size)
-        canvas = [PAD_MULTIPLE * n for n in _read_sides(padded(sizes.amax(0)) // PAD_MULTIPLE)]
+        if symbolic.needs_sizes_from_shapes():
+            canvas = list(map(padded, symbolic.greatest_resized_size(images, min_size, max_size)))
+        else:
+            cells = symbolic.read_sides(padded(sizes.amax(0)) // PAD_MULTIPLE)
+            canvas = [PAD_MULTIPLE * count for count in cells]
         if shared_canvas:
             canvas = [shared_side(side, min_size, max_size) for side in canvas]
-        placed = [
-            _place(image, _read_sides(size), canvas, mean, std)
+        resized = [
+            _resized(image, symbolic.read_sides(size))
             for image, size in zip(images, sizes, strict=True)
         ]
         dtype = compute_dtype(mean.dtype)
         scales = (sizes.to(dtype) / originals.to(dtype)).flip(1).repeat(1, 2)
-        pixels = torch.stack(placed).permute(0, 3, 1, 2)
+        pixels = _on_canvas(resized, canvas, mean, std)
         return Batch(pixels, _send(sizes, mean.device), _send(scales, mean.device))
 
 
@@ -101,26 +105,22 @@ def _check_images(images: Sequence[Tensor]) -> None:
             )
 
 
-def _size_of(image: Tensor) -> Tensor:
-    """Side by side, since `torch.tensor` would fix a symbolic size at its example's value."""
-    return torch.cat([torch.full((1,), side, device="cpu") for side in image.shape[1:]])
-
-
-def _read_sides(sides: Tensor) -> list[Any]:
-    """In an export they are symbols, whose range the exporter must be told."""
-    values = sides.tolist()
-    if torch.compiler.is_exporting():
-        for value in values:
-            torch.sym_constrain_range(value, min=1, max=LONGEST_SIDE)
-    return values
-
-
-def _place(image: Tensor, size: list[int], canvas: list[int], mean: Tensor, std: Tensor) -> Tensor:
-    """Resized, normalised and padded, as `[H, W, 3]`."""
+def _resized(image: Tensor, size: list[int]) -> Tensor:
     if torch.compiler.is_exporting() or list(image.shape[1:]) != size:
-        image = F.interpolate(image[None], size, mode="bilinear")[0]
-    image = ((image.to(mean.device) - mean) / std).to(mean.dtype)
-    return F.pad(image.permute(1, 2, 0), (0, 0, 0, canvas[1] - size[1], 0, canvas[0] - size[0]))
+        return F.interpolate(image[None], size, mode="bilinear")[0]
+    return image
+
+
+def _on_canvas(images: list[Tensor], canvas: list[int], mean: Tensor, std: Tensor) -> Tensor:
+    """Normalised, padded and stacked."""
+    normalised = [(image - mean).div_(std) for image in images]
+    if torch.compiler.is_exporting():  # where writing to a slice would become a scatter
+        margins = [(0, canvas[1] - x.shape[2], 0, canvas[0] - x.shape[1]) for x in images]
+        return torch.stack(list(map(F.pad, normalised, margins))).to(mean.dtype)
+    pixels = mean.new_zeros(len(images), *canvas, 3).permute(0, 3, 1, 2)
+    for slot, image in enumerate(normalised):
+        pixels[slot, :, : image.shape[1], : image.shape[2]] = image
+    return pixels
 
 
 class Truth(NamedTuple):

@@ -181,7 +181,10 @@ class DenseHead(nn.Module):
     def _best(self, logits: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
         """A level's top scores, with their anchors and labels. They all lie in its top anchors."""
         peaks, rows = top(logits.amax(2), at_most(self.candidates, logits.shape[1]))
-        shortlist = take(logits, rows).where(peaks[..., None] > -torch.inf, -torch.inf).flatten(1)
+        shortlist = take(logits, rows)
+        if torch.compiler.is_compiling():  # only a symbolic size makes `top` pad
+            shortlist = shortlist.where(peaks[..., None] > -torch.inf, -torch.inf)
+        shortlist = shortlist.flatten(1)
         best, places = shortlist.topk(min(self.candidates, shortlist.shape[1]))
         return best.sigmoid(), first + take(rows, places // self.classes), places % self.classes
 

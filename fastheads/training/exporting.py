@@ -52,7 +52,7 @@ def _as_onnx(model: Detector) -> bytes:
     try:
         program = fastheads.onnx.export(
             _OneImage(model).eval(),
-            (torch.zeros(3, 48, 64),),
+            (torch.zeros(3, 200, 201),),
             None,
             input_names=[INPUT],
             output_names=OUTPUTS,
@@ -63,7 +63,7 @@ def _as_onnx(model: Detector) -> bytes:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise InputError(
             f"{model.config['name']} on {model.config['backbone']} cannot be exported for images "
-            f"of any size: {cause}"
+            f"of any size. A backbone must not branch on the size. torch says: {cause[:200]}"
         ) from error
     graph = program.model.graph
     for node in graph.all_nodes():  # the exporter notes stack traces, with this machine's paths
