@@ -27,16 +27,16 @@ def compile_counting(model, backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"),
+    ("name", "backend", "options"),
     [
-        ("cascade_rcnn_codh", "aot_eager"),
-        *((name, "eager") for name in ("libra_rcnn", "double_head_rcnn", "retinanet")),
-        *((name, "eager") for name in ("fcos_ffad", "atss")),
+        ("cascade_rcnn_codh", "aot_eager", {}),
+        ("double_head_rcnn_codh", "eager", {"block": "inverted"}),
+        *((name, "eager", {}) for name in ("libra_rcnn", "retinanet", "fcos_ffad", "atss")),
     ],
 )
-def test_one_graph_trains_and_one_predicts(name, backend, monkeypatch):
+def test_one_graph_trains_and_one_predicts(name, backend, options, monkeypatch):
     sample_the_first(monkeypatch)
-    model = tiny_detector(name).double()
+    model = tiny_detector(name, **options).double()
     eager, graphs = copy.deepcopy(model), compile_counting(model, backend)
     for widths, counts in [((128, 100), (3, 1)), ((110, 120), (0, 0)), ((128, 128), (2, 150))]:
         images = [torch.rand(3, 96, width, dtype=torch.float64) for width in widths]
@@ -59,6 +59,35 @@ def test_further_canvases_share_a_graph_and_give_the_eager_detections():
         with torch.no_grad():
             torch.testing.assert_close(model(images), eager(images))
     assert len(graphs) == 2
+
+
+def test_a_shared_canvas_adds_no_anchors_to_the_loss(monkeypatch):
+    """With maps that do not depend on the canvas, as those of convolutions and norms do."""
+    model = tiny_detector("fcos")
+    for tower in (model.head.cls_tower, model.head.reg_tower):
+        torch.nn.init.zeros_(tower[-1][1].weight)
+        torch.nn.init.zeros_(tower[-1][1].bias)
+    images, targets = [torch.rand(3, 96, 128)], [random_target(3)]
+    expected = model(images, targets)
+    monkeypatch.setattr("fastheads.models.batch.shared_side", lambda side, *limits: side + 64)
+    compile_counting(model, "eager")
+    torch.testing.assert_close(model(images, targets), expected)
+
+
+def test_it_trains_under_ddp(tmp_path, monkeypatch):
+    """ATSS also shares its number of positives between the ranks, inside the graph."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model, images, targets = tiny_detector("atss"), [torch.rand(3, 96, 128)], [random_target(3)]
+    expected = training_results(copy.deepcopy(model), images, targets)[:2]
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        compile_counting(model, "aot_eager")
+        losses = torch.nn.parallel.DistributedDataParallel(model)(images, targets)
+        sum(losses.values()).backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    gradients = {key: p.grad for key, p in model.named_parameters() if p.requires_grad}
+    torch.testing.assert_close((losses, gradients), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_compiled_model_keeps_its_state_dict_and_its_copies_are_eager():

@@ -6,6 +6,8 @@ import signal
 
 import pytest
 import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import MixedPrecision
 from tiny_runs import command, detections, training, write_set
 
 from fastheads.data.dataset import DetectionSet
@@ -104,6 +106,16 @@ def test_an_overflow_in_the_first_step_leaves_the_momentum_at_zero():
     scaler.scale(model(torch.full((64,), torch.inf)).sum()).backward()
     scaler.step(optimizer)
     assert not any(optimizer.state[p]["momentum_buffer"].any() for p in model.parameters())
+
+
+def test_scaled_gradients_are_unscaled_before_they_are_clipped(labels, tmp_path, monkeypatch):
+    clip, norms = torch.nn.utils.clip_grad_norm_, []
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *args: norms.append(clip(*args)))
+    command(*training(labels, tmp_path / "plain", "--batch-size", 7, model="fcos"))
+    scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=16))
+    monkeypatch.setattr(loop.cluster, "launch", lambda _: Fabric(accelerator="cpu", plugins=scaled))
+    command(*training(labels, tmp_path / "scaled", "--batch-size", 7, model="fcos"))
+    assert norms[1].item() == pytest.approx(norms[0].item(), rel=0.2)
 
 
 def test_a_run_saved_with_a_plain_optimizer_resumes_with_a_fused_one():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import ExtraFPNBlock
 
@@ -55,7 +56,7 @@ class BalancedPyramid(nn.Module):
 
     def forward(self, levels: Sequence[Tensor]) -> list[Tensor]:
         middle = levels[self.MIDDLE]
-        finer = [F.max_pool2d(levels[i], 2 ** (self.MIDDLE - i)) for i in range(self.MIDDLE)]
+        finer = [_shrink(maps, middle) for maps in levels[: self.MIDDLE]]
         coarser = [_enlarge(maps, middle) for maps in levels[self.MIDDLE + 1 :]]
         gathered = [*finer, middle, *coarser]
         mean = (
@@ -74,17 +75,28 @@ class BalancedPyramid(nn.Module):
 
 
 def _enlarge(maps: Tensor, like: Tensor) -> Tensor:
-    return F.interpolate(maps, like.shape[2:]).to(like.dtype)
+    """Nearest upsampling. ONNX Runtime's rounds otherwise at some sizes, so an export gathers."""
+    if not torch.compiler.is_exporting():
+        return F.interpolate(maps, like.shape[2:]).to(like.dtype)
+    for axis in (2, 3):
+        cells = torch.arange(like.shape[axis], dtype=torch.float32, device=maps.device)
+        step = cells.new_full((1,), maps.shape[axis]) / cells.new_full((1,), like.shape[axis])
+        maps = maps.index_select(axis, (cells * step).long())
+    return maps.to(like.dtype)
 
 
 def _shrink(maps: Tensor, like: Tensor) -> Tensor:
-    """`adaptive_max_pool2d` by a factor of up to 4, which ONNX lacks, as a gather along each axis."""
+    """`adaptive_max_pool2d` by a factor of at most 5. A graph gets other forms, as ONNX lacks it."""
+    (height, width), (rows, columns) = maps.shape[2:], like.shape[2:]
     if not torch.compiler.is_compiling():
-        return F.adaptive_max_pool2d(maps, (like.shape[2], like.shape[3]))
+        return F.adaptive_max_pool2d(maps, (rows, columns))
+    for factor in (2, 4):
+        if statically_known_true((height == factor * rows) & (width == factor * columns)):
+            return F.max_pool2d(maps, factor)
     for axis in (3, 2):
         before, after = maps.shape[axis], like.shape[axis]
         cells = torch.arange(after, device=maps.device)[:, None]
         first, last = cells * before // after, ((cells + 1) * before - 1) // after
-        windows = (first + torch.arange(5, device=maps.device)).minimum(last)
+        windows = (first + torch.arange(6, device=maps.device)).minimum(last)
         maps = maps[(slice(None),) * axis + (windows,)].max(axis + 1).values
     return maps

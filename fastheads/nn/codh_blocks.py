@@ -59,8 +59,8 @@ class ConvBlock(nn.Module):
     def _enhance_each_image(self, x: Tensor, counts: Tensor) -> Tensor:
         """Each image's square lies in the corner of one that is large enough for any of them."""
         (rows, width), images = x.shape, len(counts)
-        is_free_to_read = x.is_cpu and not torch.compiler.is_compiling()
-        side = _side_of_square(int(counts.max()) if is_free_to_read else rows)
+        # Eager code waits for the counts, since the bound that a graph must use is far larger.
+        side = _side_of_square(rows if torch.compiler.is_compiling() else int(counts.max()))
         steps = torch.arange(side, device=x.device)
         within = steps * steps < counts[:, None]
         in_square = (within[:, :, None] & within[:, None])[:, None, None]

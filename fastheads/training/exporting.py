@@ -66,7 +66,7 @@ def _as_onnx(model: Detector) -> bytes:
             f"of any size. A backbone must not branch on the size. torch says: {cause[:200]}"
         ) from error
     graph = program.model.graph
-    for node in graph.all_nodes():  # the exporter notes stack traces, with this machine's paths
+    for node in graph.all_nodes():  # the exporter notes stack traces, which hold the user's paths
         node.metadata_props.clear()
     for output in graph.outputs:
         output.shape = type(output.shape)(["detections", *output.shape[1:]])

@@ -205,9 +205,8 @@ class Run:
         """Only queues work for the device."""
         fabric = self.fabric
         seed = hash((self.options.seed, self.step, fabric.global_rank)) % 2**32
-        torch.default_generator.manual_seed(
-            seed
-        )  # torch.manual_seed is slow: it seeds every device
+        # Not torch.manual_seed, which takes long to seed every kind of device.
+        torch.default_generator.manual_seed(seed)
         if self.on_gpu:
             torch.cuda.manual_seed(seed)
         factor = schedule.rate_factor(self.step, self.options.epochs * self.epoch_steps)
