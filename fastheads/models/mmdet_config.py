@@ -24,6 +24,8 @@ HARMLESS = {
     *("num_classes", "depth", "groups", "base_width", "stacked_convs", "num_convs", "num_fcs"),
     *("reg_class_agnostic", "roi_feat_size", "conv_bias", "split_thr"),
 }
+# Building a detector copies its `test_cfg` over these, so a stored config may repeat it there.
+OVERWRITTEN = ("bbox_head.test_cfg", "roi_head.test_cfg", "rpn_head.test_cfg")
 # What mmdetection assumes for a setting that a config leaves out, where a baseline may differ.
 IMPLIED: dict[str, Settings] = {
     "FPN": {"start_level": 0, "add_extra_convs": False, "relu_before_extra_convs": False},
@@ -59,7 +61,7 @@ def read_config(text: str, name: str, ignore: Collection[str]) -> Config:
     settings = {
         path: value
         for path, value in [*_flatten(document.get("model", {}), ""), *_pipeline(document)]
-        if not any(f"{path}.".startswith(f"{prefix}.") for prefix in ignore)
+        if not any(f"{path}.".startswith(f"{prefix}.") for prefix in (*ignore, *OVERWRITTEN))
     }
     options = _take_options(settings, name)
     shared = dict(_flatten(document.get("img_norm_cfg"), ""))
@@ -158,8 +160,8 @@ def _take_options(settings: Settings, name: str) -> Settings:
         "nms_threshold": [f"{final}.nms.iou_threshold", f"{final}.nms.iou_thr"],
         "max_detections": [f"{final}.max_per_img"],
         "test_candidates": ["test_cfg.rpn.nms_pre" if two_stage else "test_cfg.nms_pre"],
-        "test_proposals": ["test_cfg.rpn.max_per_img", "test_cfg.rpn.max_num"] * two_stage,
-        "centre_sampling": ["bbox_head.center_sampling"] * (name == "fcos"),
+        "test_proposals": ["test_cfg.rpn.max_per_img", "test_cfg.rpn.max_num"] if two_stage else [],
+        "centre_sampling": ["bbox_head.center_sampling"] if name == "fcos" else [],
         "anchor_scale": ["bbox_head.anchor_generator.octave_base_scale"],
         "channels": ["neck.out_channels", "neck.0.out_channels"],
     }
@@ -182,7 +184,11 @@ def _take_options(settings: Settings, name: str) -> Settings:
 
 
 def _are_numbers(value: Any, count: int) -> bool:
-    return isinstance(value, list) and [type(v) in (int, float) for v in value] == [True] * count
+    return (
+        isinstance(value, list)
+        and len(value) == count
+        and all(type(v) in (int, float) for v in value)
+    )
 
 
 def _is_harmless(path: str) -> bool:
