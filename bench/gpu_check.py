@@ -171,11 +171,11 @@ class Check:
         capability = torch.cuda.get_device_capability() if HAS_GPU else (8, 0)
         configure = [
             *("cmake", "-G", "Ninja", "-S", str(ROOT), "-B", str(objects)),
-            "-DCMAKE_BUILD_TYPE=Release",
+            f"-DCMAKE_BUILD_TYPE={'Release' if HAS_GPU else ''}",  # a rehearsal's times mean nothing
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={package}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-            f"-DFASTHEADS_CUDA={1 if HAS_GPU else 'auto'}",
+            f"-DFASTHEADS_CUDA={int(HAS_GPU)}",
             "-DTORCH_CUDA_ARCH_LIST={}.{}".format(*capability),
         ]
         self.record(self.stage("configure", configure, BUILD_END))
