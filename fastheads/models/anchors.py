@@ -1,6 +1,5 @@
 """Anchors on a pyramid's cells, in the order of level, row, column and shape."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -55,20 +54,19 @@ class AnchorGrid:
 
     def __call__(self, features: Sequence[Tensor]) -> Anchors:
         refuse_single_cells(features[-1], self.strides[-1])
-        ratio, scale = on_device(list(itertools.product(self.ratios, self.scales)), features[0]).T
+        ratio = on_device([ratio for ratio in self.ratios for _ in self.scales], features[0])
+        scale = on_device([scale for _ in self.ratios for scale in self.scales], features[0])
         sides = on_device([-0.5, 0.5], features[0])
+        tall, wide = ratio.sqrt(), 1 / ratio.sqrt()
         levels, boxes, first = [], [], 0
         for maps, stride in zip(features, self.strides, strict=True):
             ys, xs = (
                 ((torch.arange(cells, device=maps.device) + self.centre) * stride)[:, None, None]
                 + (stride * stretch * scale)[:, None] * sides
-                for cells, stretch in zip(
-                    maps.shape[2:], (ratio.sqrt(), 1 / ratio.sqrt()), strict=True
-                )
+                for cells, stretch in zip(maps.shape[2:], (tall, wide), strict=True)
             )
             levels.append(Level(stride, xs, ys, first))
-            boxes.append(
-                torch.stack(torch.broadcast_tensors(xs[None], ys[:, None]), -1).reshape(-1, 4)
-            )
+            corners = torch.stack(torch.broadcast_tensors(xs[None], ys[:, None]), -1)
+            boxes.append(corners.reshape(-1, 4))
             first = first + boxes[-1].shape[0]
         return Anchors(levels, torch.cat(boxes))

@@ -17,11 +17,11 @@ Size = tuple[int, int]
 Side = TypeVar("Side", int, Tensor)
 
 
-def on_device(values: Sequence[object], like: Tensor) -> Tensor:
+def on_device(values: Sequence[float], like: Tensor) -> Tensor:
     """Numbers as a full-precision tensor beside `like`, without waiting for the device."""
     dtype = compute_dtype(like.dtype)
-    if torch.compiler.is_compiling():  # a constant: a CUDA graph cannot hold a copy from the host
-        return torch.tensor(values, dtype=dtype, device=like.device)
+    if torch.compiler.is_compiling():  # a CUDA graph cannot hold a copy from the host
+        return torch.cat([like.new_full((1,), value, dtype=dtype) for value in values])
     return _send(torch.tensor(values, dtype=dtype, device="cpu"), like.device)
 
 
