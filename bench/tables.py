@@ -75,6 +75,25 @@ def details(results: Json) -> str:
     return "\n\n".join(parts)
 
 
+def bfloat16(results: Json, in_float32: Json) -> str:
+    def key(case: Json) -> tuple[str, str, str]:
+        return case["op"], case["shape"], case["mode"]
+
+    wide = {key(case): case["rows"][0]["ms"] for case in in_float32["cases"]}
+    rows = (
+        [
+            f"`{case['op']}`",
+            case["shape"],
+            case["mode"],
+            number(case["rows"][0]["ms"]),
+            number(wide[key(case)] / case["rows"][0]["ms"]) + "x",
+            _fastest_peer(case) if any(row["role"] == "peer" for row in case["rows"]) else "",
+        ]
+        for case in results["cases"]
+    )
+    return markdown(["Op", "Shape", "Pass", "ms", "vs float32", "vs fastest peer"], rows)
+
+
 def gpu_table(report: Json) -> str:
     names = ["torchvision", "torch.compile", "fastheads, NCHW"]
     unwell = [
@@ -137,6 +156,7 @@ def tables() -> dict[str, str]:
     return {
         "headline": headline(results["cpu-ops"]),
         "cpu": details(results["cpu-ops"]),
+        "bfloat16": bfloat16(results["cpu-bfloat16"], results["cpu-ops"]),
         "sweep": sweep(results["cpu-sweep"]),
         "drop-in": models(results["cpu-drop-in"], results["cpu-mmdet"]),
         "papers": models(results["cpu-papers"]),

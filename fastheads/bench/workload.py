@@ -152,6 +152,12 @@ class TorchContenders:
     def torchvision(self, function: Callable[..., Any]) -> Contender:
         if self.settings.dtype == torch.float32:
             return self.contender("torchvision", "peer", function)
+        if not self.settings.on_gpu:  # where its half precision is twenty times slower
+            wide = {
+                f"{label}, float32": self.variant(function, layout, torch.float32)
+                for label, layout in self.layouts.items()
+            }
+            return Contender("torchvision", "peer", wide)
         autocast = functools.partial(torch.autocast, self.settings.device.type, self.settings.dtype)
         variants = {}
         for label, layout in self.layouts.items():

@@ -55,13 +55,21 @@ class Tape:
         shape, dtype, memory_format = gradient
         return torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format)
 
+    def stand_in(self, index: int, device: torch.device) -> Tensor:
+        """For maps that are not read: their size and memory format, in the memory of one row."""
+        gradient = self.gradients[index]
+        assert gradient is not None
+        is_channels_last = gradient.memory_format == torch.channels_last
+        strides = (0, 1, 0, gradient.shape[1]) if is_channels_last else (0, 0, 0, 0)
+        return torch.empty_strided(gradient.shape, strides, dtype=gradient.dtype, device=device)
+
     def backward(self, ctx: Any, grad_outputs: Sequence[Tensor]) -> list[Tensor | None]:
         """A gradient or None for each operand."""
         if not any(self.needed):
             return [None] * len(self.needed)
         operands = list(ctx.saved_tensors)
-        for index in self.unread:  # only its size and layout matter
-            operands[index] = self.allocate(index, grad_outputs[0].device)
+        for index in self.unread:
+            operands[index] = self.stand_in(index, grad_outputs[0].device)
         args = self.operator.with_operands(self.settings, operands)
         return spread(self.operator.backward_op(grad_outputs, self.needed, *args), self.needed)
 

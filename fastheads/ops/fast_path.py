@@ -60,7 +60,7 @@ class Plan:
         operands = list(ctx.saved_tensors)
         for index in tape.unread:  # its gradient has the same size and layout
             operands[index] = (
-                tape.allocate(index, self.device) if grads[index] is None else grads[index]
+                tape.stand_in(index, self.device) if grads[index] is None else grads[index]
             )
         if any(tape.needed):
             args = self.operator.with_operands(tape.settings, operands)
