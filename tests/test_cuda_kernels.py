@@ -149,7 +149,7 @@ def test_launches_and_products_of_a_pass(cuda_target, name, options, forward, ba
         controls.launches = 0
         with Recorder() as recorder:
             result = function()
-        free = {"as_strided", "detach", "empty", "empty_like", "new_empty"}
+        free = {"as_strided", "detach", "empty", "empty_like", "empty_strided", "new_empty"}
         work = [op for op, _ in recorder.results if op not in free]
         assert set(work) <= {"mm", "convolution", "conv2d", "convolution_backward"}
         return result, (controls.launches, len(work))
