@@ -126,7 +126,7 @@ def test_deepcopy_and_pickling(model):
 
 
 DDP_PROGRAM = """
-import sys, torch, stack
+import os, sys, torch, stack
 torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}/store", rank=int(sys.argv[1]), world_size=2)
 torch.manual_seed(0)
 model = stack.EveryOp()
@@ -138,7 +138,8 @@ for step in range(2):
     model.zero_grad()
     losses(parallel, batches[int(sys.argv[1])]).backward()
 torch.testing.assert_close(tuple(p.grad for p in model.parameters()), expected)
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # gloo's threads can outlive the interpreter, and then abort the process
 """
 
 
